@@ -1,0 +1,1 @@
+"""Graph in, callable out: simplify, schedule, emit. It owns the loop and knows no calculus."""

@@ -1,0 +1,18 @@
+"""What a back end gives."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+
+class Program(Protocol):
+    """A graph, ready to run. Call it with autograd and autocast off; it changes no input."""
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]
+    ) -> Sequence[torch.Tensor]:
+        """Run on `inputs`, given the values of `Graph.sizes`."""
+
+    def explain(self, sizes: tuple[int, ...]) -> str:
+        """An account of the plan for these sizes."""

@@ -1,0 +1,1 @@
+"""What every other part builds on: the mode, the twin registry, reverse mode, locations."""

@@ -1,0 +1,40 @@
+"""Where in the user's code something happened."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = tuple(
+    str(Path(folder) / "_")[:-1]
+    for folder in (Path(__file__).parents[1], Path(torch.__file__).parent)
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def is_user_file(file: str) -> bool:
+    """Whether `file` lies outside gradgrad, PyTorch and the standard library."""
+    if file.startswith(_LIBRARIES) or file.startswith("<frozen"):
+        return False
+    return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
+
+
+def user_location() -> Location:
+    """The innermost line of the user's code that is running now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return Location("<unknown>", 0)

@@ -1,0 +1,1 @@
+"""`grad`, `laplacian`, `partials` and their kin."""

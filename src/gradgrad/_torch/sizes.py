@@ -1,0 +1,15 @@
+"""Python source for PyTorch's symbolic sizes."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from torch.utils._sympy.printers import PythonPrinter
+
+SIZE_FUNCTIONS: dict[str, Any] = {"math": math}
+
+
+@lru_cache(maxsize=4096)
+def size_source(size: sympy.Basic) -> str:
+    return f"({PythonPrinter().doprint(size)})"
