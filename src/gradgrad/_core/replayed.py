@@ -1,0 +1,181 @@
+"""Several evaluations of a function that look like one: the same draws, one update of buffers."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from gradgrad._torch.buffers import buffer_table
+from gradgrad._torch.draws import DrawTape
+from gradgrad._torch.functorch import tracing
+
+
+class Replayed:
+    """`f`, for the length of one operator call.
+
+    The first evaluation is an ordinary one. Each later one makes the same random draws, sees the
+    buffers of modules as the first saw them, and leaves generators and buffers as it found them.
+    Buffers in `keep` are never swapped for copies.
+    """
+
+    def __init__(self, f: Callable[..., Any], keep: Iterable[Tensor] = ()) -> None:
+        self._f = f
+        self._evaluated = False
+        self._states: dict[torch.Generator, Tensor] = {}
+        self._tape: list[tuple[Any, Tensor]] = []
+        self._buffers = _Buffers(keep)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        replay, self._evaluated = self._evaluated, True
+        with ExitStack() as stack:
+            stack.enter_context(self._buffers.shielded() if replay else self._buffers.recorded())
+            if tracing():
+                stack.enter_context(DrawTape(self._tape, replay=replay))
+                stack.enter_context(_LooseState(lambda generator: None, replay=replay))
+            else:
+                meet = stack.enter_context(self._generators(replay))
+                stack.enter_context(_LooseState(meet, replay=replay))
+            return self._f(*args, **kwargs)
+
+    @contextmanager
+    def _generators(self, replay: bool) -> Iterator[Callable[[torch.Generator], None]]:
+        found: dict[torch.Generator, Tensor] = {}
+
+        def meet(generator: torch.Generator) -> None:
+            if generator not in found:
+                found[generator] = generator.get_state()
+                first = self._states.setdefault(generator, found[generator])
+                if replay:
+                    generator.set_state(first)
+
+        for generator in _default_generators():
+            meet(generator)
+        try:
+            yield meet
+        finally:
+            if replay:
+                for generator, state in found.items():
+                    generator.set_state(state)
+
+
+def _default_generators() -> list[torch.Generator]:
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    return generators
+
+
+class _LooseState(TorchFunctionMode):
+    """Finds the state that belongs to no module: a user's generator, or running statistics."""
+
+    def __init__(self, meet: Callable[[torch.Generator], None], *, replay: bool) -> None:
+        super().__init__()
+        self._meet, self._replay = meet, replay
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("generator") is not None:
+            self._meet(kwargs["generator"])
+        if self._replay and func is F.batch_norm and kwargs.get("training"):
+            args = (args[0], None, None, *args[3:])
+        elif self._replay and func is F.instance_norm and kwargs.get("use_input_stats"):
+            kwargs = kwargs | {"running_mean": None, "running_var": None}
+        return func(*args, **kwargs)
+
+
+class _Buffers:
+    """The buffers of the modules that a function calls, as they were before its first evaluation.
+
+    A replay runs on copies. Putting the values back afterwards would not do: autograd has saved
+    the buffers for the backward pass, and would find them modified.
+    """
+
+    def __init__(self, keep: Iterable[Tensor]) -> None:
+        # Tables are keyed by `id`, and hold the tensor so that its `id` stays its own.
+        self._keep = {id(tensor): tensor for tensor in keep}
+        self._before: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def recorded(self) -> Any:
+        @contextmanager
+        def record(module: nn.Module) -> Iterator[None]:
+            slots = self._slots(module)
+            for _, _, buffer in slots:
+                if id(buffer) not in self._before:
+                    self._before[id(buffer)] = buffer, buffer.clone()
+            yield
+            # `self.mean = 0.9 * self.mean + ...` puts another tensor in the slot.
+            for table, name, old in slots:
+                new = table[name]
+                if new is not None and new is not old and new.shape == old.shape:
+                    self._before.setdefault(id(new), (new, self._before[id(old)][1]))
+
+        return _around_module_calls(record)
+
+    def shielded(self) -> Any:
+        copies: dict[int, tuple[Tensor, Any]] = {}
+
+        @contextmanager
+        def shield(module: nn.Module) -> Iterator[None]:
+            slots = self._slots(module)
+            for table, name, buffer in slots:
+                if id(buffer) not in copies:
+                    _, before = self._before.get(id(buffer), (buffer, buffer))
+                    copies[id(buffer)] = buffer, before.clone()
+                table[name] = copies[id(buffer)][1]
+            yield
+            for table, name, buffer in slots:
+                copies[id(buffer)], table[name] = (buffer, table[name]), buffer
+
+        return _around_module_calls(shield)
+
+    def _slots(self, module: nn.Module) -> list[tuple[Any, str, Tensor]]:
+        # A scripted module calls its children where no hook can see it.
+        owners = module.modules() if isinstance(module, torch.jit.ScriptModule) else [module]
+        return [
+            (table, name, buffer)
+            for table in map(buffer_table, owners)
+            for name, buffer in table.items()
+            if buffer is not None
+            and not nn.parameter.is_lazy(buffer)
+            and not buffer.requires_grad
+            and id(buffer) not in self._keep
+        ]
+
+
+@contextmanager
+def _around_module_calls(around: Callable[[nn.Module], Any]) -> Iterator[None]:
+    """Runs each call of a module on this thread inside the context manager `around(module)`."""
+    thread = threading.get_ident()
+    running: list[tuple[nn.Module, Any]] = []
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread:
+            context = around(module)
+            context.__enter__()
+            running.append((module, context))
+
+    def leave(*call: Any) -> None:
+        if threading.get_ident() == thread and running and running[-1][0] is call[0]:
+            running.pop()[1].__exit__(None, None, None)
+
+    with (
+        register_module_forward_pre_hook(enter),
+        register_module_forward_hook(leave, always_call=True),
+    ):
+        try:
+            yield
+        finally:
+            while running:
+                leave(running[-1][0])

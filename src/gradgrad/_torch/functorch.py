@@ -1,0 +1,34 @@
+"""What `torch.func`, and the other machinery that wraps tensors, is doing right now."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+
+def transforms_active() -> bool:
+    """Whether this code runs inside `torch.vmap` or another `torch.func` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, then what each transform's wrapper holds, down to the plain tensor."""
+    found = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_functorch.get_unwrapped(found[-1]))
+    return found
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside all wrappers. Under `vmap` it holds the whole batch."""
+    return layers(tensor)[-1]
+
+
+def tracing() -> bool:
+    """Whether operators are being recorded on tensors that hold no data."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def inside_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, which turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled()

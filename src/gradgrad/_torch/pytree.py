@@ -1,0 +1,51 @@
+"""PyTorch's pytrees, which know the containers that users and other libraries have registered."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import (
+    TreeSpec,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
+
+__all__ = [
+    "TreeSpec",
+    "map_tensors",
+    "split_tensors",
+    "tensors_in",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`tree`, with each tensor replaced by `change(tensor)` and other leaves kept."""
+    return change(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, change, tree)
+
+
+def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
+    """The tensors of `tree`, and a function that rebuilds it around others in their places."""
+    leaves, spec = tree_flatten(tree)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    # The closure must not keep the original tensors, and so their graphs, alive.
+    others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+    count = len(leaves)
+
+    def rebuild(replacements: Any) -> Any:
+        rest = iter(replacements)
+        return tree_unflatten(
+            [others[i] if i in others else next(rest) for i in range(count)], spec
+        )
+
+    return tensors, rebuild
