@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import (
     TreeSpec,
+    keystr,
     tree_flatten,
+    tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
@@ -15,6 +17,7 @@ from torch.utils._pytree import (
 
 __all__ = [
     "TreeSpec",
+    "key_paths",
     "map_tensors",
     "split_tensors",
     "tensors_in",
@@ -49,3 +52,8 @@ def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
         )
 
     return tensors, rebuild
+
+
+def key_paths(tree: Any) -> list[str]:
+    """How to index `tree` to reach each of its leaves, such as `['h'][0]`."""
+    return [keystr(path) for path, _ in tree_flatten_with_path(tree)[0]]

@@ -1,0 +1,1 @@
+"""The loop whose derivative is the same kind of loop."""

@@ -1,0 +1,91 @@
+"""Refusing a step that changes anything outside itself.
+
+A traced step runs once in Python however long the loop is, so its effects would be lost.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from gradgrad._core.location import is_user_file, user_location
+from gradgrad._torch.writes import OuterWrites
+from gradgrad.errors import DerivativeError
+
+_CURE = "Put what changes in the carry, and return what you want to keep as y."
+_DEPTH = 3
+
+
+@contextmanager
+def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
+    before = _state(step)
+    with OuterWrites(_refuse_write):
+        yield
+    after = _state(step)
+    for name in before.keys() & after.keys():
+        if before[name] != after[name]:
+            raise DerivativeError(
+                f"scan at {user_location()} needs a pure step, but this one changes {name}. "
+                + (_CURE if "random" not in name else "Draw with torch, or pass the draws as xs.")
+            )
+
+
+def _refuse_write(operator: str) -> NoReturn:
+    raise DerivativeError(
+        f"scan needs a pure step, but {operator} at {user_location()} writes in place to a tensor "
+        f"that the step did not create. Write `a = a + b` for `a += b`, and keep batch norm in "
+        f"eval mode or without running statistics. {_CURE}"
+    )
+
+
+def _state(step: Callable[..., Any]) -> dict[str, object]:
+    """A summary of each variable that `step` can reach, which changes when the variable does."""
+    state: dict[str, object] = {"the state of Python's random": random.getstate()}
+    if (numpy_random := sys.modules.get("numpy.random")) is not None:
+        generator = numpy_random.get_state(legacy=False)
+        state["the state of numpy.random"] = repr(generator["state"].get("pos")), generator["gauss"]
+    seen: set[int] = set()
+
+    def visit(name: str, thing: Any, depth: int) -> None:
+        if thing is None or isinstance(thing, int | float | complex | str):
+            state[f"`{name}`"] = repr(thing)
+        elif isinstance(thing, list | set):
+            state[f"`{name}`"] = [*map(id, thing)]
+        elif isinstance(thing, Tensor):
+            # Modules set derived weights as attributes on every call, and that is harmless.
+            if "." not in name:
+                state[f"`{name}`"] = id(thing)
+        elif depth and id(thing) not in seen:
+            seen.add(id(thing))
+            for part_name, part in _parts(name, thing):
+                visit(part_name, part, depth - 1)
+
+    visit("step", step, _DEPTH)
+    return state
+
+
+def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(thing, partial):
+        yield from _parts(name, thing.func)
+        yield from ((f"{name}.args[{index}]", item) for index, item in enumerate(thing.args))
+        yield from thing.keywords.items()
+    elif isinstance(thing, MethodType):
+        yield "self", thing.__self__
+        yield from _parts(name, thing.__func__)
+    elif isinstance(thing, FunctionType):
+        code, names = thing.__code__, thing.__globals__
+        if is_user_file(code.co_filename):
+            for variable, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
+                with suppress(ValueError):  # not assigned yet
+                    yield variable, cell.cell_contents
+            yield from ((used, names[used]) for used in code.co_names if used in names)
+    elif isinstance(thing, dict):
+        yield from ((f"{name}[{key!r}]", item) for key, item in thing.items() if type(key) is str)
+    elif not isinstance(thing, ModuleType | type):
+        attributes = getattr(thing, "__dict__", {}).items()
+        yield from ((f"{name}.{key}", item) for key, item in attributes if key[:1] != "_")

@@ -1,0 +1,232 @@
+"""GRU, LSTM and RNN: each cell in plain operations, and each layer as a scan over its cell."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradgrad._core.registry import twin_of
+from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
+from gradgrad._twins.recurrent_packing import Packing
+
+
+def _gru(from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Tensors:
+    reset_x, update_x, new_x = from_input.chunk(3, -1)
+    reset_h, update_h, new_h = from_hidden.chunk(3, -1)
+    new = torch.tanh(new_x + torch.sigmoid(reset_x + reset_h) * new_h)
+    return [new + torch.sigmoid(update_x + update_h) * (state[0] - new)]
+
+
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: Tensors) -> Tensors:
+    admit, forget, candidate, emit = (from_input + from_hidden).chunk(4, -1)
+    memory = torch.sigmoid(forget) * state[1] + torch.sigmoid(admit) * torch.tanh(candidate)
+    return [torch.sigmoid(emit) * torch.tanh(memory), memory]
+
+
+def _elman(
+    activation: Callable[[Tensor], Tensor], from_input: Tensor, from_hidden: Tensor, _: Tensors
+) -> Tensors:
+    return [activation(from_input + from_hidden)]
+
+
+class _Kind(NamedTuple):
+    layer_kernel: Callable[..., Any]
+    cell_kernel: Callable[..., Any]
+    update: Callable[[Tensor, Tensor, Tensors], Tensors]
+    gates: int
+
+
+_KINDS = (
+    _Kind(torch.gru, torch.gru_cell, _gru, 3),
+    _Kind(torch.lstm, torch.lstm_cell, _lstm, 4),
+    _Kind(torch.rnn_tanh, torch.rnn_tanh_cell, partial(_elman, torch.tanh), 1),
+    _Kind(torch.rnn_relu, torch.rnn_relu_cell, partial(_elman, torch.relu), 1),
+)
+
+
+class _Weights(NamedTuple):
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+    projection: Tensor | None = None
+
+    @classmethod
+    def of(cls, flat: Tensors) -> "_Weights":
+        """From one direction of one layer, as PyTorch lists it: only a projection is unpaired."""
+        return cls(*flat[:-1], projection=flat[-1]) if len(flat) % 2 else cls(*flat)
+
+
+def _as_list(hx: Tensor | Tensors) -> list[Tensor]:
+    return [hx] if isinstance(hx, Tensor) else list(hx)
+
+
+def _fits(kind: _Kind, input: Tensor, state: Tensors, weights: _Weights) -> bool:
+    """Whether a cell's shapes agree. If not, PyTorch's kernel raises, where we would broadcast."""
+    return (
+        input.dim() == 2
+        and len(state) == (2 if kind.update is _lstm else 1)
+        and all(part.dim() == 2 and part.shape[0] == input.shape[0] for part in state)
+        and weights.w_ih.shape == (kind.gates * state[-1].shape[1], input.shape[1])
+        and weights.w_hh.shape == (weights.w_ih.shape[0], state[0].shape[1])
+    )
+
+
+def _advance(kind: _Kind, from_input: Tensor, state: Tensors, weights: _Weights) -> Tensors:
+    hidden, *rest = kind.update(from_input, F.linear(state[0], weights.w_hh, weights.b_hh), state)
+    return [hidden if weights.projection is None else F.linear(hidden, weights.projection), *rest]
+
+
+def _cell(
+    kind: _Kind,
+    input: Tensor,
+    hx: Tensor | Tensors,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Any:
+    state, weights = _as_list(hx), _Weights(w_ih, w_hh, b_ih, b_hh)
+    if not _fits(kind, input, state, weights):
+        return NotImplemented
+    new = _advance(kind, F.linear(input, w_ih, b_ih), state, weights)
+    if autocast_dtype(input) is not None:
+        blanks = [weight if weight is None else _blank(weight) for weight in weights[:4]]
+        new = _cast(new, kind.cell_kernel(_blank(input, 0), _blank_state(hx, 0), *blanks))
+    return new[0] if isinstance(hx, Tensor) else tuple(new)
+
+
+def _blank(like: Tensor, *single_axes: int) -> Tensor:
+    """Under autocast each vendor's kernel picks its own dtypes, so we ask it on one blank step."""
+    shape = [1 if axis in single_axes else size for axis, size in enumerate(like.shape)]
+    return torch.zeros(shape, dtype=like.dtype, device=like.device)
+
+
+def _blank_state(hx: Tensor | Tensors, *single_axes: int) -> Tensor | Tensors:
+    blanks = [_blank(part, *single_axes) for part in _as_list(hx)]
+    return blanks[0] if isinstance(hx, Tensor) else blanks
+
+
+def _direction(
+    kind: _Kind, inputs: Tensor, live: Tensors, state: Tensors, flat: Tensors, reverse: bool
+) -> tuple[Tensor, Tensors]:
+    """One pass over `(time, batch, features)`. `live` is empty, or holds the mask of real steps."""
+    # The compiler takes the input's product out of the loop by itself, and fuses it better.
+    hoisted = not is_traced()
+    if hoisted:
+        weights = _Weights.of(flat)
+        inputs = F.linear(inputs, weights.w_ih, weights.b_ih)
+
+    def step(state: Tensors, xs: Tensors, flat: Tensors) -> tuple[Tensors, Tensors]:
+        weights = _Weights.of(flat)
+        from_input = xs[0] if hoisted else F.linear(xs[0], weights.w_ih, weights.b_ih)
+        new = _cast(_advance(kind, from_input, state, weights), state)
+        if live:
+            new = [torch.where(xs[1], *pair) for pair in zip(new, state, strict=True)]
+        return new, new[:1]
+
+    state, (outputs,) = loop(step, state, [inputs, *live], flat, inputs.shape[0], reverse=reverse)
+    return outputs, state
+
+
+class _Stack(NamedTuple):
+    """The arguments that padded and packed calls share, under PyTorch's names."""
+
+    hx: Tensor | Tensors
+    params: Tensors
+    has_biases: bool
+    num_layers: int
+    dropout: float
+    train: bool
+    bidirectional: bool
+
+    def weights(self, index: int) -> Tensors:
+        each = len(self.params) // (self.num_layers * (1 + self.bidirectional))
+        return self.params[index * each : (index + 1) * each]
+
+    def fits(self, kind: _Kind, step_input: Tensor) -> bool:
+        state, count = _as_list(self.hx), self.num_layers * (1 + self.bidirectional)
+        return (
+            all(part.dim() == 3 and part.shape[0] == count for part in state)
+            and len(self.params) in (count * (2 + 2 * self.has_biases + extra) for extra in (0, 1))
+            and _fits(kind, step_input, [part[0] for part in state], _Weights.of(self.weights(0)))
+        )
+
+    def run(
+        self, kind: _Kind, inputs: Tensor, live: Tensors, drop: Callable[[Tensor, float], Tensor]
+    ) -> list[Tensor]:
+        """The last layer's outputs, then each part of the final state."""
+        initial = list(zip(*(part.unbind() for part in _as_list(self.hx)), strict=True))
+        finals: list[Tensors] = []
+        for layer in range(self.num_layers):
+            if layer and self.train and self.dropout:
+                inputs = drop(inputs, self.dropout)
+            outputs = []
+            for reverse in (False, True)[: 1 + self.bidirectional]:
+                state, flat = initial[len(finals)], self.weights(len(finals))
+                output, final = _direction(kind, inputs, live, state, flat, reverse)
+                outputs.append(output)
+                finals.append(final)
+            inputs = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+        return [inputs, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
+
+    def blank(self) -> "_Stack":
+        params = [_blank(weight) for weight in self.params]
+        return self._replace(hx=_blank_state(self.hx, 1), params=params, dropout=0.0)
+
+
+def _padded(kind: _Kind, stack: _Stack, input: Tensor, batch_first: bool) -> Any:
+    if input.dim() != 3:
+        return NotImplemented
+    inputs = input.transpose(0, 1) if batch_first else input
+    if inputs.shape[0] == 0 or not stack.fits(kind, inputs[0]):
+        return NotImplemented
+    results = stack.run(kind, inputs, [], F.dropout)
+    if autocast_dtype(input) is not None:
+        results = _cast(results, kind.layer_kernel(_blank(input, 0, 1), *stack.blank(), False))
+    output, *final = results
+    return output.transpose(0, 1) if batch_first else output, *final
+
+
+def _packed(kind: _Kind, stack: _Stack, data: Tensor, batch_sizes: Tensor) -> Any:
+    if data.dim() != 2 or batch_sizes.dim() != 1 or _as_list(stack.hx)[0].dim() != 3:
+        return NotImplemented
+    packing = Packing(batch_sizes.to(data.device), _as_list(stack.hx)[0].shape[1], data.shape[0])
+    inputs = packing.pad(data)
+    if not stack.fits(kind, inputs[0]):
+        return NotImplemented
+
+    def drop(padded: Tensor, rate: float) -> Tensor:
+        return packing.pad(F.dropout(packing.pack(padded), rate))
+
+    results = stack.run(kind, inputs, [packing.live], drop)
+    if autocast_dtype(data) is not None:
+        one_step = torch.ones(1, dtype=torch.int64, device="cpu")
+        results = _cast(results, kind.layer_kernel(_blank(data, 0), one_step, *stack.blank()))
+    output, *final = results
+    return packing.pack(output), *final
+
+
+def _cast(results: Tensors, sample: Tensor | Tensors) -> list[Tensor]:
+    return [part.to(like.dtype) for part, like in zip(results, _as_list(sample), strict=True)]
+
+
+def _layer(kind: _Kind, *args: Any, **kwargs: Any) -> Any:
+    second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
+    packed = isinstance(second, Tensor) and second.dtype == torch.int64
+    names: Sequence[str] = (
+        ("data", "batch_sizes", *_Stack._fields)
+        if packed
+        else ("input", *_Stack._fields, "batch_first")
+    )
+    named = dict(zip(names, args, strict=False)) | kwargs
+    stack = _Stack(*(named.pop(name) for name in _Stack._fields))
+    return (_packed if packed else _padded)(kind, stack, **named)
+
+
+for _kind in _KINDS:
+    twin_of(_kind.layer_kernel)(partial(_layer, _kind))
+    twin_of(_kind.cell_kernel)(partial(_cell, _kind))
