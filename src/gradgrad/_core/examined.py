@@ -1,0 +1,13 @@
+"""Whether `gg.check` is examining the code that runs now."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+# `check` sets this to a function that it wants called with each operator's name and result.
+examiner: ContextVar[Callable[[str, Any], None] | None] = ContextVar("examiner", default=None)
+
+
+def is_examined() -> bool:
+    """If so, run eagerly: `check` has to see every operator, on tensors that hold data."""
+    return examiner.get() is not None

@@ -1,0 +1,69 @@
+"""The autograd engine: the one door that every backward pass goes through, and its nodes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.graph import Node
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_RUN_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+
+
+def wrap_engine(around: Around) -> None:
+    """From now on, run each backward pass as `around(run, args, kwargs)`.
+
+    PyTorch has no hook for a pass that fails, and a hook on a node sees only that node.
+    """
+    run = getattr(getattr(Variable, "_execution_engine", None), "run_backward", None)
+    if run is None:
+        return
+
+    class Engine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return around(run, args, kwargs)
+
+    Variable._execution_engine = Engine()
+
+
+def run_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The roots and the inputs of a backward pass: tensors, or gradient edges."""
+    given = dict(zip(_RUN_ARGUMENTS, args, strict=False)) | kwargs
+    return given.get("tensors", ()), given.get("inputs", ())
+
+
+def node_of(root: Any) -> Node | None:
+    """The node of a tensor or a gradient edge."""
+    return root.grad_fn if isinstance(root, Tensor) else root.node
+
+
+def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:
+    """`roots` and each node that they reach, nearest first."""
+    found = list(dict.fromkeys(root for root in roots if root is not None))
+    seen = set(found)
+    for node in found:
+        yield node
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+
+
+def unpacking_error(node: Node) -> str:
+    """What PyTorch says when `node` reads the tensors that it saved. Empty if all is well."""
+    names = [name[4:] for name in dir(node) if name.startswith("_raw_saved_")]
+    for name in ["saved_tensors"] if function_class(node) else names:
+        try:
+            getattr(node, name, None)
+        except RuntimeError as error:
+            return str(error)
+    return ""
+
+
+def function_class(node: Node | None) -> type | None:
+    """The custom Function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
