@@ -48,7 +48,8 @@ class _CopyInferenceTensors(TorchFunctionMode):
         if name in ("__get__", "is_inference") or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         # Writing to a copy would lose the write.
-        written = int(name in ("__setitem__", "__set__") or (name[-2:] != "__" and name[-1:] == "_"))
+        in_place = name.endswith("_") and not name.endswith("__")
+        written = int(in_place or name in ("__setitem__", "__set__"))
         read, kwargs = map_tensors(_ordinary, (args[written:], kwargs))
         return func(*args[:written], *read, **kwargs)
 

@@ -29,10 +29,18 @@ class RefuseRerooting(TorchFunctionMode):
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
-        self._roots = {x.grad_fn for x in arguments if x.grad_fn is not None}
-        self._leaves = [x for x in arguments if x.grad_fn is None]
+        self._roots: set[Node] = set()
+        self._leaves: list[Tensor] = []
+        for x in arguments:
+            self.watch(x)
         # From a tensor that was cut off, or computed from one, to the tensor before the cut.
         self._cut: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+
+    def watch(self, argument: Tensor) -> None:
+        if argument.grad_fn is None:
+            self._leaves.append(argument)
+        else:
+            self._roots.add(argument.grad_fn)
 
     def __torch_function__(
         self,
@@ -49,7 +57,8 @@ class RefuseRerooting(TorchFunctionMode):
             if x.requires_grad:
                 # PyTorch refuses `x.requires_grad = True` on what is not a leaf, even if it holds.
                 return x if func is Tensor.requires_grad_ else None
-            self._refuse(self._origin(x))
+            if _called_by_user():
+                self._refuse(self._origin(x))
         origin = self._origin(x) if self._cut else None
         if func in _CUTS and x.requires_grad and _called_by_user():
             origin = x

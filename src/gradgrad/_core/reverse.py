@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import Node, get_gradient_edge
 
-from gradgrad._torch.functorch import transforms_active
+from gradgrad._torch.functorch import layers, transforms_active
 from gradgrad._torch.pytree import map_tensors, split_tensors
 
 
@@ -36,7 +36,8 @@ class Pullback:
         self, cotangents: Sequence[Tensor | None], *, detach: bool = False
     ) -> list[Tensor]:
         """A gradient for each primal. `cotangents` has an entry for each of `outputs`."""
-        attach = self._attached and torch.is_grad_enabled() and not detach
+        wanted = self._attached or any(v is not None and tracked(v) for v in cotangents)
+        attach = wanted and torch.is_grad_enabled() and not detach
         if self._transformed:
             seeds = [
                 torch.zeros_like(output) if cotangent is None else cotangent
@@ -79,7 +80,8 @@ class Pullback:
             moving = [y for y in outputs if is_differentiable(y)] or [torch.zeros(())]
             return moving, (outputs, extras)
 
-        primals = [x.clone() if x.is_inference() else x for x in self._primals]
+        # A function mode sees these reads of the primals, and would not see the transform's own.
+        primals = [x.clone() if x.is_inference() else x.view_as(x) for x in self._primals]
         _, pull, tensors = torch.func.vjp(flat, *primals, has_aux=True)  # type: ignore[misc]
         self._pull = lambda seeds: pull(seeds or [torch.zeros(())])
         outputs, extras = tensors if self._attached else settled(tensors, attach=False)
@@ -146,6 +148,11 @@ def zeros_for_none(gradients: Iterable[Tensor | None], primals: Iterable[Tensor]
 
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def tracked(tensor: Tensor) -> bool:
+    """Whether autograd, or any transform that is running, follows `tensor`."""
+    return any(layer.requires_grad for layer in layers(tensor))
 
 
 def settled(tree: Any, *, attach: bool) -> Any:

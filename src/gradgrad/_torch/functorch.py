@@ -32,3 +32,17 @@ def tracing() -> bool:
 def inside_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running, which turns forward mode off."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def followed_by_innermost(tensor: Tensor) -> bool:
+    """Whether the innermost transform is a reverse-mode one that differentiates by `tensor`."""
+    innermost = _functorch.maybe_current_level()
+    return _functorch.maybe_get_level(tensor) == innermost and tensor.requires_grad
+
+
+def batched_as(model: Tensor, inner: Tensor) -> Tensor | None:
+    """`inner`, wrapped as `vmap` has wrapped `model`; `None` if another transform made `model`."""
+    if not _functorch.is_batchedtensor(model):
+        return None
+    axis, level = _functorch.maybe_get_bdim(model), _functorch.maybe_get_level(model)
+    return _functorch._add_batch_dim(inner, axis, level)
