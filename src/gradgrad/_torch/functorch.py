@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from gradgrad._torch.interception import dispatch_modes
+
 
 def transforms_active() -> bool:
     """Whether this code runs inside `torch.vmap` or another `torch.func` transform."""
@@ -26,6 +28,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
 def tracing() -> bool:
     """Whether operators are being recorded on tensors that hold no data."""
     keys = torch._C._TorchDispatchModeKey
+    if any(getattr(mode, "records", False) for mode in dispatch_modes()):
+        return True
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 

@@ -21,3 +21,9 @@ def in_dispatch_mode() -> bool:
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, from `forward_ad` or `torch.func.jvp`."""
     return forward_ad._current_level >= 0
+
+
+def dispatch_modes() -> list[object]:
+    """The dispatch modes that are on, from the last to see an operator to the first."""
+    count = torch._C._len_torch_dispatch_stack()
+    return [torch._C._get_dispatch_stack_at(i) for i in range(count)]

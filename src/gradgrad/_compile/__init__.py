@@ -1,0 +1,1 @@
+"""`compile`: guard a trace, and tie its compiled form into autograd."""

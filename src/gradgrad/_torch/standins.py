@@ -1,0 +1,128 @@
+"""Tensors that hold no data, and the shapes that operators give when applied to them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from gradgrad._torch.symbolic import Sizes, expression, traced_value
+from gradgrad.errors import DerivativeError
+
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+class RecordingMode(TorchDispatchMode):
+    records = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Layout:
+    """All that an operator's result can depend on, short of data. Equal layouts are one object."""
+
+    __slots__ = ("device", "dtype", "fake", "order", "shape", "sizes", "strides")
+
+    def __init__(
+        self, sizes: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.sizes, self.strides, self.dtype, self.device = sizes, strides, dtype, device
+        self.shape = tuple(map(expression, sizes))
+        self.order = _order(sizes, strides)
+        self.fake: Tensor | None = None
+
+
+def _order(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...] | None:
+    steps = [traced_value(stride) for stride in strides]
+    free = [axis for axis, size in enumerate(sizes) if traced_value(size) > 1 and steps[axis]]
+    ranked = iter(sorted(free, key=lambda axis: -steps[axis]))
+    order = tuple(next(ranked) if axis in free else axis for axis in range(len(sizes)))
+    return None if order == tuple(range(len(sizes))) else order
+
+
+class StandIn(Tensor):
+    """What the traced function gets in place of a tensor."""
+
+    cell: Any
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, layout: Layout) -> "StandIn":
+        tensor = Tensor._make_wrapper_subclass(
+            cls, layout.sizes, layout.strides, 0, dtype=layout.dtype, device=layout.device
+        )
+        # A C extension that asked for the data would otherwise get a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
+
+    def __init__(self, layout: Layout) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<a traced tensor of shape {tuple(self.shape)}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise DerivativeError(
+            "this tensor was made while a function was being traced, and holds no data. "
+            "Return it from the function instead of storing it."
+        )
+
+
+class Shapes:
+    """Works out the layouts of results, once for each operator and layouts of its arguments."""
+
+    def __init__(self, unwatched: Callable[..., Any]) -> None:
+        self.sizes = Sizes(unwatched)
+        self.known: dict[Any, Any] = {}
+        self._layouts: dict[Any, Layout] = {}
+        self._mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False
+
+    def layout(
+        self,
+        sizes: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[Any] | None = None,
+    ) -> Layout:
+        sizes = [self.sizes.settled(size) for size in sizes]
+        if strides is None:
+            strides, step = [], 1
+            for size in reversed(sizes):
+                strides.insert(0, step)
+                step = step * (max(size, 1) if type(size) is int else size)
+        strides = [self.sizes.settled(stride) for stride in strides]
+        key = *map(expression, sizes), *map(expression, strides), dtype, device
+        if key not in self._layouts:
+            self._layouts[key] = Layout(sizes, strides, dtype, device)
+        return self._layouts[key]
+
+    def infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`op(*args, **kwargs)`, with layouts in place of tensors in arguments and result."""
+        with _disable_current_modes(), enable_python_dispatcher(), self._mode:
+            named = {name: self._faked(item) for name, item in kwargs.items()}
+            return self._described(op(*self._faked(args), **named))
+
+    def _faked(self, item: Any) -> Any:
+        if isinstance(item, Layout):
+            if item.fake is None:
+                item.fake = torch.empty_strided(
+                    item.sizes, item.strides, dtype=item.dtype, device=item.device
+                )
+            # Some operators note on a fake tensor what they found in it.
+            item.fake.nonzero_memo = item.fake.unique_memo = None  # type: ignore[attr-defined]
+            return item.fake
+        return [self._faked(part) for part in item] if isinstance(item, list | tuple) else item
+
+    def _described(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if item.layout is not torch.strided:
+                raise NotImplementedError("only dense tensors can be traced")
+            return self.layout(item.shape, item.dtype, item.device, item.stride())
+        return type(item)(map(self._described, item)) if type(item) in (list, tuple) else item

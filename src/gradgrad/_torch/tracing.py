@@ -1,0 +1,77 @@
+"""The state of autograd that a trace has to set aside, and that a compiled call has to read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+autocast_is_on = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+set_grad_enabled = torch._C._set_grad_enabled
+storage_id = torch._C._storage_address
+graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
+scaled = torch._foreach_mul
+
+
+def version(tensor: Tensor) -> int:
+    """A number that each in-place change raises. Tensors made in inference mode keep none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` is a wrapper of `torch.func`, or of `is_grads_batched=True`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+@contextmanager
+def recordable() -> Iterator[None]:
+    """Autograd on this thread, with no use of strides, and no cast kept from another call."""
+    cached = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        with (
+            torch.autograd._force_original_view_tracking(True),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.set_detect_anomaly(False),
+        ):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+@contextmanager
+def as_they_were(tensors: Sequence[Tensor], states: Sequence[tuple[int, bool]]) -> Iterator[None]:
+    """`tensors` with no hooks and no history, at the given `(version, requires_grad)`."""
+    set_version = torch._C._autograd._unsafe_set_version_counter
+    with ExitStack() as stack:
+        for tensor, (then, required) in zip(tensors, states, strict=True):
+            if (now := version(tensor)) != then:
+                stack.callback(set_version, (tensor,), (now,))
+                set_version((tensor,), (then,))
+            if tensor.requires_grad != required and tensor.is_leaf:
+                stack.callback(tensor.requires_grad_, not required)
+                tensor.requires_grad_(required)
+            if hooks := tensor._backward_hooks:
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+            if tensor.grad_fn is not None:
+                stack.enter_context(tensor.grad_fn.register_prehook(_pass_nothing_on))
+                if tensor.retains_grad:
+                    stack.callback(setattr, tensor, "grad", tensor.grad)
+        yield
+
+
+def _pass_nothing_on(gradients: tuple[Any, ...]) -> tuple[None, ...]:
+    return (None,) * len(gradients)

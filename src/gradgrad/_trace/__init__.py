@@ -1,0 +1,1 @@
+"""Python function in, graph out."""
