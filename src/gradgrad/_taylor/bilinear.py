@@ -1,0 +1,145 @@
+"""Products, convolutions, and the quotients and solves that undo them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._taylor.jets import Jet, Product, add
+from gradgrad._taylor.step import Step, rule
+
+
+def _leibniz(step: Step, a: Jet, b: Jet, names: tuple[str, str], op: Product) -> Jet:
+    """Autograd keeps a factor only if the other needs a gradient, which is when it is read here."""
+    a_value = getattr(step.saved, names[0]) if b else None
+    b_value = getattr(step.saved, names[1]) if a else None
+    return step.algebra.multiply(a, b, a_value, b_value, op)
+
+
+@rule("Mul")
+def _product(step: Step) -> Jet:
+    a, edges = step.broadcast(0), step.node.next_functions
+    if edges[0] == edges[1]:
+        return step.algebra.multiply(a, a, value := step.saved.self, value)
+    return _leibniz(step, a, step.broadcast(1), ("self", "other"), torch.mul)
+
+
+@rule("Mul:1")
+def _scaled(step: Step) -> Jet:
+    return {c: t * step.saved.other for c, t in step.broadcast().items()}
+
+
+@rule("Div:1")
+def _divided_by_number(step: Step) -> Jet:
+    return {c: t / step.saved.other for c, t in step.broadcast().items()}
+
+
+@rule("Div")
+def _quotient(step: Step) -> Jet:
+    top, bottom, divisor = step.broadcast(0), step.broadcast(1), step.saved.other
+    if not bottom:
+        return {c: t / divisor for c, t in top.items()}
+    quotient = step.saved.self / divisor
+    return step.algebra.divide(top, bottom, quotient, torch.mul, lambda t: t / divisor)
+
+
+def _matrices(step: Step, first: int, names: tuple[str, str]) -> Any:
+    a, b = step.inputs[first : first + 2]
+    factors = [getattr(step.saved, name) for name, other in zip(names, (b, a), strict=True) if other]
+    if any(factor.layout != torch.strided for factor in factors):
+        return NotImplemented
+    # The contracted axis is the only one that a product cannot broadcast.
+    a = {c: t.expand(*t.shape[:-1], step.input_shape(first)[-1]) for c, t in a.items()}
+    b = {c: t.expand(*t.shape[:-2], step.input_shape(first + 1)[-2], -1) for c, t in b.items()}
+    a_value, b_value = factors[0] if b else None, factors[-1] if a else None
+    return step.algebra.multiply(a, b, a_value, b_value, torch.matmul)
+
+
+def _affine(step: Step, product: Any) -> Any:
+    if product is NotImplemented:
+        return NotImplemented
+    return add((step.saved.beta, step.broadcast(0)), (step.saved.alpha, product))
+
+
+@rule("Mm Bmm")
+def _mm(step: Step) -> Any:
+    return _matrices(step, 0, ("self", "mat2"))
+
+
+@rule("Addmm")
+def _addmm(step: Step) -> Any:
+    return _affine(step, _matrices(step, 1, ("mat1", "mat2")))
+
+
+@rule("Baddbmm")
+def _baddbmm(step: Step) -> Any:
+    return _affine(step, _matrices(step, 1, ("batch1", "batch2")))
+
+
+def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix @ vector.unsqueeze(-1)).squeeze(-1)
+
+
+@rule("Mv")
+def _mv(step: Step) -> Any:
+    if step.inputs[1] and step.saved.self.layout != torch.strided:
+        return NotImplemented
+    return _leibniz(step, step.full(0), step.full(1), ("self", "vec"), _matrix_vector)
+
+
+@rule("Dot")
+def _dot(step: Step) -> Jet:
+    return _leibniz(step, step.full(0), step.full(1), ("self", "tensor"), torch.linalg.vecdot)
+
+
+@rule("Convolution")
+def _convolution(step: Step) -> Jet:
+    saved, rank = step.saved, len(step.shape)
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    options = [getattr(saved, name) for name in names]
+
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        if weight.dim() > rank:
+            xs = x.unbind() if x.dim() > rank else [x] * len(weight)
+            return torch.stack(list(map(convolve, xs, weight.unbind())))
+        if x.dim() > rank:
+            return convolve(x.flatten(0, 1), weight).unflatten(0, x.shape[:2])
+        return torch.convolution(x, weight, None, *options)
+
+    product = _leibniz(step, step.full(0), step.full(1), ("input", "weight"), convolve)
+    pixels = (1,) * (rank - 2)
+    bias = {c: t.reshape(*step.lead(c, t), 1, -1, *pixels) for c, t in step.inputs[2].items()}
+    return add((1, product), (1, bias))
+
+
+@rule("LinalgSolveEx")
+def _solve(step: Step) -> Any:
+    saved = step.saved
+    matrix, x = saved.A, saved.result
+    if not saved.left or x.dim() < matrix.dim() - 1:
+        return NotImplemented
+    vectors = x.dim() == matrix.dim() - 1
+    right = step.algebra.expanded(step.broadcast(1), step.shape)
+    if vectors:
+        x, right = x.unsqueeze(-1), {c: t.unsqueeze(-1) for c, t in right.items()}
+    elif x.dim() > matrix.dim():
+        return NotImplemented
+    inverse = torch.linalg.inv_ex(matrix).inverse
+    jet = step.algebra.divide(right, step.full(0), x, torch.matmul, lambda t: inverse @ t)
+    return {c: t.squeeze(-1) for c, t in jet.items()} if vectors else jet
+
+
+@rule("LinalgInvEx")
+def _inverse(step: Step) -> Jet:
+    inverse = step.saved.inverse
+    return step.algebra.divide({}, step.full(), inverse, torch.matmul, lambda t: inverse @ t)
+
+
+@rule("LinalgSlogdet")
+def _log_determinant(step: Step) -> list[Jet]:
+    # d log|A| = trace(inverse(A) dA)
+    with torch.enable_grad():
+        slope = torch.linalg.inv_ex(step.saved.A).inverse.mT
+    slope_jet = step.follow_lower(slope)
+    jet = step.algebra.chain(step.full(), slope, slope_jet)
+    return [{}, {c: t.sum((-2, -1)) for c, t in jet.items()}]

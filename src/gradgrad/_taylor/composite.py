@@ -1,0 +1,116 @@
+"""Operators that are compositions of simpler ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._taylor.jets import Jet, Series, add
+from gradgrad._taylor.linear import from_end, reduced_axes
+from gradgrad._taylor.step import RULES, Step, node_kinds, rule
+
+
+def _weights(step: Step, softmax: Tensor, axes: Sequence[int]) -> tuple[Jet, Jet]:
+    """The jets of `softmax * exp(x - x0)` and of its sum, whose value is one."""
+    ones = Series([(1.0, None)] * step.algebra.order, softmax)
+    weights = step.algebra.compose({c: t.to(softmax.dtype) for c, t in step.full().items()}, ones)
+    return weights, {c: t.sum(axes, keepdim=True) for c, t in weights.items()}
+
+
+def _log_sum(step: Step, softmax: Tensor, axes: Sequence[int]) -> Jet:
+    log_at_one = [((-1.0) ** k * math.factorial(k), None) for k in range(step.algebra.order)]
+    return step.algebra.compose(_weights(step, softmax, axes)[1], Series(log_at_one))
+
+
+@rule("Softmax SafeSoftmax")
+def _softmax(step: Step) -> Any:
+    if not step.shape:
+        return {}
+    y = step.saved.result
+    weights, total = _weights(step, y, [from_end(step.saved.dim, y.dim())])
+    return step.algebra.divide(weights, total, y, torch.mul, lambda t: t)
+
+
+@rule("LogSoftmax")
+def _log_softmax(step: Step) -> Any:
+    if not step.shape:
+        return {}
+    y = step.saved.result
+    log_sum = _log_sum(step, y.exp(), [from_end(step.saved.dim, y.dim())])
+    return add((1, step.broadcast()), (-1, log_sum))
+
+
+@rule("Logsumexp")
+def _log_sum_exp(step: Step) -> Jet:
+    x = step.saved.self
+    if not (axes := reduced_axes(step.saved.dim, x.dim())):
+        return step.inputs[0]
+    kept = [1 if axis - x.dim() in axes else size for axis, size in enumerate(x.shape)]
+    jet = _log_sum(step, (x - step.saved.result.reshape(kept)).exp(), axes)
+    return {c: t.reshape((*step.lead(c, t), *step.shape)) for c, t in jet.items()}
+
+
+def _variance(step: Step) -> Tensor | None:
+    x, saved = step.saved.self, step.saved
+    if not (axes := reduced_axes(saved.dim, x.dim())):
+        return None
+    centred = x - x.mean(axes, keepdim=True)
+    count = math.prod(x.shape[axis] for axis in axes)
+    correction = 1 if saved.correction is None else saved.correction
+    return (centred * centred).sum(axes, keepdim=saved.keepdim) / (count - correction)
+
+
+def _root(step: Step, square: Tensor | None) -> Tensor | None:
+    if square is None or step.algebra.order > 1:
+        return None if square is None else square.sqrt()
+    # At zero, PyTorch's choice of slope is zero.
+    flat = square == 0
+    return torch.where(flat, 0.0, torch.where(flat, 1.0, square).sqrt())
+
+
+def _norm(step: Step) -> Tensor | None:
+    x, saved = step.saved.self, step.saved
+    if saved.ord != 2 or not (axes := reduced_axes(saved.dim, x.dim())):
+        return None
+    return _root(step, (x * x).sum(axes, keepdim=saved.keepdim))
+
+
+def _tanh_backward(step: Step) -> Tensor:
+    y = step.saved.output
+    return step.saved.grad_output * (1 - y * y)
+
+
+def _sigmoid_backward(step: Step) -> Tensor:
+    y = step.saved.output
+    return step.saved.grad_output * (y * (1 - y))
+
+
+def _glu(step: Step) -> Tensor:
+    value, gate = step.saved.self.chunk(2, step.saved.dim)
+    return value * gate.sigmoid()
+
+
+# Each writes the operator out again, on its saved arguments. None asks for the fallback.
+_FORMULAS: dict[str, Callable[[Step], Tensor | None]] = {
+    "Var": _variance,
+    "Std": lambda step: _root(step, _variance(step)),
+    "LinalgVectorNorm": _norm,
+    "Glu": _glu,
+    "TanhBackward": _tanh_backward,
+    "SigmoidBackward": _sigmoid_backward,
+}
+
+
+def _following(formula: Callable[[Step], Tensor | None]) -> Callable[[Step], Any]:
+    def follow(step: Step) -> Any:
+        with torch.enable_grad():
+            value = formula(step)
+        return NotImplemented if value is None else step.follow([value], step.algebra)[0]
+
+    return follow
+
+
+for _names, _formula in _FORMULAS.items():
+    RULES.update(dict.fromkeys(node_kinds(_names), _following(_formula)))

@@ -1,0 +1,96 @@
+"""What a rule is given, and the table of rules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradgrad._taylor.jets import Algebra, Jet
+from gradgrad._torch.nodes import Metadata, Saved, results_of
+
+
+class Follow(Protocol):
+    def __call__(
+        self,
+        tensors: Sequence[Tensor],
+        algebra: Algebra,
+        given: dict[Node, list[Jet]] | None = None,
+        view: Callable[[Jet], Jet] | None = None,
+    ) -> list[Jet]: ...
+
+
+@dataclass(slots=True)
+class Step:
+    """One node of the autograd graph, and the jets of its operator's differentiable arguments.
+
+    `follow` gives the jets of tensors that a rule has computed from the node's saved tensors.
+    It takes the jets in `given` as they are, and sees those found so far through `view`.
+    """
+
+    node: Node
+    inputs: list[Jet]
+    results: list[Metadata]
+    algebra: Algebra
+    follow: Follow
+
+    @property
+    def saved(self) -> Saved:
+        return Saved(self.node)
+
+    @property
+    def shape(self) -> list[int]:
+        return self.results[0].shape
+
+    def input_shape(self, index: int = 0) -> list[int]:
+        parent, place = self.node.next_functions[index]
+        assert parent is not None
+        return results_of(parent)[place].shape
+
+    def full(self, index: int = 0) -> Jet:
+        """An argument's jet, with every axis at its full length."""
+        jet = self.inputs[index]
+        return self.algebra.expanded(jet, self.input_shape(index)) if jet else jet
+
+    def broadcast(self, index: int = 0) -> Jet:
+        """An argument's jet, in the rank and dtype of the result."""
+        rank, dtype = len(self.shape), self.results[0].dtype
+        jet, stacked = self.inputs[index], self.algebra.channels.stacked
+        if all(t.dim() == rank + stacked[c] and t.dtype == dtype for c, t in jet.items()):
+            return jet
+        return {c: _lifted(t, stacked[c], rank).to(dtype) for c, t in jet.items()}
+
+    def follow_lower(self, tensor: Tensor) -> Jet:
+        """The jet of a slope, which the chain rule needs to one order less."""
+        return self.follow([tensor], self.algebra.lowered())[0] if self.algebra.order > 1 else {}
+
+    def lead(self, channel: int, tensor: Tensor) -> tuple[int, ...]:
+        """The axis of directions, if the channel has one."""
+        return (tensor.shape[0],) if self.algebra.channels.stacked[channel] else ()
+
+
+def _lifted(tensor: Tensor, stacked: bool, rank: int) -> Tensor:
+    while tensor.dim() < rank + stacked:
+        tensor = tensor.unsqueeze(int(stacked))
+    return tensor
+
+
+# A rule gives the jet of the result, a list of them, or NotImplemented to ask for the fallback.
+Rule = Callable[[Step], Any]
+
+RULES: dict[str, Rule] = {}
+
+
+def node_kinds(names: str) -> list[str]:
+    """`"Add Add:1"` names AddBackward0 and AddBackward1; a digit tells overloads apart."""
+    parts = [name.partition(":") for name in names.split()]
+    return [f"{op}Backward{overload or 0}" for op, _, overload in parts]
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def declare(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(node_kinds(names), function))
+        return function
+
+    return declare

@@ -1,0 +1,84 @@
+"""What the nodes of an autograd graph know about the operators that made them."""
+
+from collections.abc import Container, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+_UNSIGNED = 1 << 64
+
+
+class Metadata(Protocol):
+    shape: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class NotSaved(AttributeError):
+    """This release of PyTorch does not keep that argument under that name."""
+
+
+class Saved:
+    """The arguments and results that a node kept, as attributes named as in the ATen schema."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            value = getattr(self._node, "_saved_" + name)
+        except AttributeError:
+            raise NotSaved(name) from None
+        return tuple(map(_signed, value)) if type(value) is tuple else _signed(value)
+
+
+def _signed(value: Any) -> Any:
+    # PyTorch hands out negative integers as if they were unsigned.
+    return value - _UNSIGNED if type(value) is int and value >= _UNSIGNED // 2 else value
+
+
+def results_of(node: Node) -> list[Metadata]:
+    """The shape, dtype and device of each differentiable result of the node's operator."""
+    return node._input_metadata
+
+
+def kind_of(node: Node) -> str:
+    """The name that tables of rules use. A user's Function has none, whatever it is called."""
+    return "" if isinstance(node, BackwardCFunction) else type(node).__name__
+
+
+def upstream(last: Iterable[Node], known: Container[Node]) -> list[Node]:
+    """The nodes that `last` depend on, parents first, not looking past those in `known`."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    waiting = [(node, False) for node in last]
+    while waiting:
+        node, ready = waiting.pop()
+        if ready:
+            ordered.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            waiting.append((node, True))
+            waiting += [(parent, False) for parent, _ in node.next_functions if parent is not None]
+    return ordered
+
+
+def serial_number(node: Node) -> int:
+    """Nodes made by one thread are numbered in the order of their making."""
+    return node._sequence_nr()
+
+
+def next_serial_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def traced_size(size: Any) -> int | None:
+    """The value of a size in this call, without making a trace depend on it. None if unknown."""
+    if type(size) is int:
+        return size
+    hint = size.node.hint
+    return None if hint is None else int(hint)
