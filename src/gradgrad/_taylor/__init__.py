@@ -1,15 +1,17 @@
 """Taylor mode: push derivatives forward along the autograd graph of one ordinary evaluation."""
 
 from gradgrad._taylor import bilinear, composite, elementwise, linear  # noqa: F401  (the rules)
-from gradgrad._taylor.channels import LAPLACIAN, SLOPES, Channels, Polynomial, plan_channels
+from gradgrad._taylor.channels import LAPLACIAN, MAX_ORDER, SLOPES, Channels, Plan, Polynomial, plan_channels
 from gradgrad._taylor.engine import propagate
 from gradgrad._taylor.jets import Jet, weighted_sum
 
 __all__ = [
     "LAPLACIAN",
+    "MAX_ORDER",
     "SLOPES",
     "Channels",
     "Jet",
+    "Plan",
     "Polynomial",
     "plan_channels",
     "propagate",

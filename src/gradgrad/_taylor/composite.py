@@ -92,11 +92,41 @@ def _glu(step: Step) -> Tensor:
     return value * gate.sigmoid()
 
 
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(-1, *(1,) * (like.dim() - 2))
+
+
+def _scaled(step: Step, x: Tensor) -> Tensor | None:
+    """A norm's output, but for its bias, which PyTorch does not keep."""
+    if step.inputs[2]:
+        return None
+    weight = step.saved.weight
+    return x if weight is None else x * _per_channel(weight, x)
+
+
+def _group_norm(step: Step) -> Tensor | None:
+    x = step.saved.input
+    groups = x.flatten(1).unflatten(1, (step.saved.group, -1))
+    centred = groups - groups.mean(-1, keepdim=True)
+    variance = (centred * centred).mean(-1, keepdim=True)
+    return _scaled(step, (centred * (variance + step.saved.eps).rsqrt()).reshape(x.shape))
+
+
+def _frozen_batch_norm(step: Step) -> Tensor | None:
+    x, saved = step.saved.input, step.saved
+    if saved.training:
+        return None
+    scale = (saved.running_var + saved.eps).rsqrt()
+    return _scaled(step, (x - _per_channel(saved.running_mean, x)) * _per_channel(scale, x))
+
+
 # Each writes the operator out again, on its saved arguments. None asks for the fallback.
 _FORMULAS: dict[str, Callable[[Step], Tensor | None]] = {
     "Var": _variance,
     "Std": lambda step: _root(step, _variance(step)),
     "LinalgVectorNorm": _norm,
+    "NativeGroupNorm": _group_norm,
+    "NativeBatchNorm CudnnBatchNorm": _frozen_batch_norm,
     "Glu": _glu,
     "TanhBackward": _tanh_backward,
     "SigmoidBackward": _sigmoid_backward,

@@ -229,6 +229,8 @@ def _expanding(expand: Callable[[Saved], Expansion | None]) -> Callable[[Step], 
     return compose
 
 
+EXPANDED = " ".join(_EXPANSIONS)
+
 for _names, _expand in _EXPANSIONS.items():
     RULES.update(dict.fromkeys(node_kinds(_names), _expanding(_expand)))
 
@@ -237,9 +239,9 @@ PIECEWISE_LINEAR = """
     Abs Clamp Clamp:1 ClampMax ClampMax:1 ClampMin ClampMin:1 Deg2Rad Fmax Fmin Fmod Fmod:1 Frac
     Hardshrink Hardsigmoid Hardtanh LeakyRelu LeakyRelu:1 Maximum Minimum NanToNum Rad2Deg Relu
     Remainder Remainder:1 Softshrink Threshold Threshold:1 ThresholdBackward HardtanhBackward
-    LeakyReluBackward
+    LeakyReluBackward NativeDropout
 """
-STEPWISE = "Ceil Floor Round Round:1 Sgn Sign Trunc Fill Zero"
+STEPWISE = "Ceil Floor Round Round:1 Sgn Sign Trunc Zero"
 CURVED = """
     Acos Acosh Addcdiv Addcmul Asin Asinh Atan Atan2 Atanh Celu Celu:1 Copysign Copysign:1 Digamma
     Elu Elu:1 EluBackward Erfinv GeluBackward Hardswish HardswishBackward Hypot I0 Lerp Lerp:1 Lgamma
@@ -256,13 +258,9 @@ def _flat(step: Step) -> Jet:
 
 def _slopes(step: Step) -> list[tuple[Jet, Tensor]]:
     """Each varying argument's jet, with the operator's partial derivative in that argument."""
-    result = step.results[0]
-    ones = torch.ones((), dtype=result.dtype, device=result.device).expand(result.shape)
-    # Called directly, a node leaves it to the engine to sum over the axes that it broadcast.
-    slopes = step.node(ones)  # type: ignore[operator]
-    slopes = [slopes] if slopes is None or isinstance(slopes, Tensor) else slopes
-    varying = [index for index, jet in enumerate(step.inputs) if jet and slopes[index] is not None]
-    return [(step.broadcast(index), slopes[index]) for index in varying]
+    slopes = step.pull_ones()
+    varying = [(index, slopes[index]) for index, jet in enumerate(step.inputs) if jet]
+    return [(step.broadcast(index), slope) for index, slope in varying if slope is not None]
 
 
 @rule(PIECEWISE_LINEAR)

@@ -245,16 +245,14 @@ def _masked(step: Step) -> Jet:
     return {c: torch.where(step.saved.mask, 0.0, t) for c, t in step.broadcast().items()}
 
 
-@rule("NativeDropout")
-def _dropped(step: Step) -> Jet:
-    saved = step.saved
-    scale = 1.0 if saved.train is False else 0.0 if saved.p == 1 else 1 / (1 - saved.p)
-    return add((scale, {c: t * saved.result1 for c, t in step.inputs[0].items()}))
-
-
 @rule("Cat")
 def _concatenated(step: Step) -> Any:
-    shapes = step.saved.tensors_args_sizes_symint
+    if all(parent is not None for parent, _ in step.node.next_functions):
+        shapes: list[Any] = [step.input_shape(index) for index in range(len(step.inputs))]
+    else:  # Only the backward pass knows the size of a piece that needs no gradient.
+        shapes = [None if piece is None else piece.shape for piece in step.pull_ones()]
+    if any(shape is None for shape in shapes):
+        return NotImplemented
     # PyTorch skips an empty vector among tensors of any rank.
     kept = [index for index, shape in enumerate(shapes) if len(shape) == len(step.shape)]
     return _joined(step, torch.cat, {index: shapes[index] for index in kept})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -64,6 +65,13 @@ class Step:
     def follow_lower(self, tensor: Tensor) -> Jet:
         """The jet of a slope, which the chain rule needs to one order less."""
         return self.follow([tensor], self.algebra.lowered())[0] if self.algebra.order > 1 else {}
+
+    def pull_ones(self) -> Sequence[Tensor | None]:
+        """The node's backward on ones, before the engine would sum over broadcast axes."""
+        result = self.results[0]
+        ones = torch.ones((), dtype=result.dtype, device=result.device).expand(result.shape)
+        pulled = self.node(ones)  # type: ignore[operator]
+        return pulled if isinstance(pulled, tuple) else (pulled,)
 
     def lead(self, channel: int, tensor: Tensor) -> tuple[int, ...]:
         """The axis of directions, if the channel has one."""

@@ -1,0 +1,90 @@
+"""One evaluation of a function, and the modes that can differentiate it afterwards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradgrad._core.boundary import run_operator
+from gradgrad._core.location import user_location
+from gradgrad._core.rerooting import RefuseRerooting
+from gradgrad._core.reverse import Pullback, pull_back
+from gradgrad._operators.rows import RowCheck
+from gradgrad._scan.loop import unrolled
+from gradgrad._taylor import Channels, Jet, propagate
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`output = f(*inputs)`, with its graph alive. Either mode can follow either mode's results."""
+
+    inputs: Sequence[Tensor]
+    output: Any
+    rows: RowCheck
+
+    def forward(self, channels: Channels, seeds: Sequence[Jet], ys: Sequence[Tensor]) -> list[Jet]:
+        """The jets of `ys`, from a jet for each input."""
+        return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
+
+    def reverse(self, y: Tensor, cotangent: Tensor) -> list[Tensor | None]:
+        """The gradient for each input, or None where it is zero."""
+        return pull_back([y], self.rows.roots, [cotangent], attach=torch.is_grad_enabled())
+
+
+def differentiate(
+    name: str,
+    f: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    derive: Callable[[Evaluation], Result],
+) -> Result:
+    """`derive` on one evaluation of `f(*inputs)`, on behalf of the public operator `name`."""
+
+    def compute() -> Result:
+        attached = torch.is_grad_enabled()
+
+        def evaluate(*copies: Tensor) -> tuple[tuple[()], Result]:
+            rows = RowCheck(f, copies)
+            with unrolled(), RefuseRerooting(copies):
+                output = rows.evaluate()
+            with torch.set_grad_enabled(attached):
+                return (), derive(Evaluation(inputs, output, rows))
+
+        return Pullback(evaluate, inputs).aux
+
+    return run_operator(name, compute)
+
+
+def zero_derivative(y: Tensor) -> Tensor:
+    """Zeros like `y` that hang on it, so that a loss made of them alone still has a backward."""
+    return torch.where(torch.zeros((), dtype=torch.bool, device=y.device), y, 0.0)
+
+
+def complaint(name: str, problem: str) -> str:
+    return f"{user_location()}: gg.{name}: {problem}"
+
+
+def require_function(name: str, f: Any) -> None:
+    if not callable(f):
+        problem = f"f must be a function or a module, not {type(f).__name__}"
+        raise TypeError(complaint(name, f"{problem}; pass the model itself, not its output"))
+
+
+def require_real(name: str, what: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(complaint(name, f"{what} must be a tensor, not {type(value).__name__}"))
+    if not value.is_floating_point():
+        problem = f"{what} must hold real floating-point numbers, not {value.dtype}"
+        raise TypeError(complaint(name, problem))
+    return value
+
+
+def require_count(name: str, what: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(complaint(name, f"{what} must be an integer, not {type(value).__name__}"))
+    if (count := value.__index__()) < least:
+        raise ValueError(complaint(name, f"{what} must be at least {least}, not {count}"))
+    return count

@@ -1,0 +1,206 @@
+"""The refusal of a function that mixes the rows of its batch.
+
+Shapes alone clear ordinary models. A graph that they do not clear gets two backward passes, each
+from half of the rows: if either sends a gradient to the other half, rows are mixed.
+"""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from gradgrad._core.location import user_location
+from gradgrad._core.reverse import pull_back
+from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
+from gradgrad._torch.functorch import tracing, unwrapped
+from gradgrad._torch.nodes import next_serial_number, results_of, serial_number, traced_size
+from gradgrad._torch.pytree import tensors_in
+from gradgrad.errors import RowsCoupledError
+
+ADVICE = (
+    "Put batch norm in eval mode or use a norm over features; if a statistic of the batch is meant "
+    "as a constant, pass it through gg.stop_gradient"
+)
+
+
+def _refuse_if(mixed: Tensor, message: str) -> None:
+    if mixed:
+        raise RowsCoupledError(message)
+
+
+# An operator, so that a traced graph can carry the check to the time when there is data.
+_library = torch.library.Library("gradgrad", "FRAGMENT")
+_library.define("refuse_mixed_rows(Tensor mixed, str message) -> ()")
+_library.impl("refuse_mixed_rows", _refuse_if, "CompositeExplicitAutograd")
+_library.impl("refuse_mixed_rows", lambda mixed, message: None, "Meta")
+
+
+class RowCheck:
+    """One evaluation of `f(*xs)`, whose outputs can then be checked. Each of `xs` requires grad."""
+
+    def __init__(self, f: Callable[..., Any], xs: Sequence[Tensor], advice: str = ADVICE) -> None:
+        self._f, self._xs, self._advice = f, xs, advice
+        self.roots = [get_gradient_edge(x) for x in xs]
+        self._output: Any = None
+        # A trace cannot come back to ask where a node was made, and is in no hurry.
+        self._origins = _Origins() if tracing() else None
+
+    def evaluate(self) -> Any:
+        if self._origins is None:
+            self._output = self._f(*self._xs)
+        else:
+            with self._origins:
+                self._output = self._f(*self._xs)
+        return self._output
+
+    def refuse_mixing(
+        self, y: Tensor, *, index: int | None = None, axis: int = 0, anywhere: bool = False
+    ) -> bool:
+        """Raise unless each row of `y` depends only on the same row, along `axis`, of the inputs.
+
+        `index` picks one input. With `anywhere`, the rows may lie along any axis of `y`, and the
+        result says whether they lie along `axis`.
+        """
+        in_place = True
+        for root in self.roots if index is None else [self.roots[index]]:
+            layout, doubts = _survey(y, root, axis)
+            if layout is None or (not doubts and layout == Layout(axis)):
+                continue
+            in_place = False
+            if not doubts and anywhere:
+                continue
+            mixed = _mixes(y, root, axis, range(y.dim()) if anywhere else [0])
+            if self._origins is not None:
+                message = self._message(self._origins.describe(_culprit(doubts)))
+                torch.ops.gradgrad.refuse_mixed_rows(mixed, message)
+            elif mixed:
+                raise RowsCoupledError(self._message(self._find(y, self.roots.index(root), axis)))
+        return in_place
+
+    def _find(self, y: Tensor, index: int, axis: int) -> str:
+        """Evaluate again, this time noting where each node is made."""
+        place = next((i for i, t in enumerate(tensors_in(self._output)) if t is y), 0)
+        xs = [x.clone() for x in self._xs]
+        root = get_gradient_edge(xs[index])
+        origins = _Origins(restores_buffers=True)
+        with origins:
+            again = tensors_in(self._f(*xs))[place]
+        return origins.describe(_culprit(_survey(again, root, axis)[1]))
+
+    def _message(self, culprit: str) -> str:
+        return (
+            f"{culprit} mixes the rows of the batch, so the derivative at one point depends on the "
+            f"other points. {self._advice[0].upper()}{self._advice[1:].rstrip('.')}."
+        )
+
+
+def mixing_node(y: Tensor, x: Tensor) -> Node | None:
+    """The node by which a row of `y` comes to depend on other rows of `x`, if any does."""
+    root = get_gradient_edge(x)
+    layout, doubts = _survey(y, root, 0)
+    if layout is None or (not doubts and layout == Layout(0)) or not _mixes(y, root, 0, [0]):
+        return None
+    return _culprit(doubts) or y.grad_fn
+
+
+def _survey(y: Tensor, root: GradientEdge, axis: int) -> tuple[Layout | None, list[Doubt]]:
+    rows = results_of(root.node)[root.output_nr].shape[axis]
+    if y.grad_fn is None or (isinstance(rows, int) and rows < 2):
+        return None, []
+    return follow_rows(root, axis, GradientEdge(y.grad_fn, y.output_nr))
+
+
+def _culprit(doubts: list[Doubt]) -> Node | None:
+    return next((doubt.node for doubt in doubts if doubt.known), doubts[0].node if doubts else None)
+
+
+def _mixes(y: Tensor, root: GradientEdge, axis: int, candidates: Sequence[int]) -> Tensor:
+    """Whether the rows are mixed, whichever of the candidate axes of `y` is taken to hold them."""
+    rows = results_of(root.node)[root.output_nr].shape[axis]
+    number = torch.arange(rows, device=y.device)
+    # An irregular split, so that no stride or pairing respects it. Row 0 is apart from the next few.
+    side = number * number % 8191 * 2729 % 8191 % 2 == 0
+    # Equal weights would cancel in an output that sums to one.
+    weights = (torch.arange(y.numel(), device=y.device) % 7 + 1).reshape(y.shape).to(y.dtype)
+
+    def leaks(half: Tensor, along: int) -> Tensor:
+        seed = weights * half.reshape(-1, *(1,) * (y.dim() - along - 1))
+        (gradient,) = pull_back([y], [root], [seed], attach=False)
+        if gradient is None:
+            return torch.zeros((), dtype=torch.bool, device=y.device)
+        # A row without a seed may still hold NaN: zero times an infinite slope.
+        reached = (gradient != 0) & gradient.isfinite()
+        return unwrapped(reached.movedim(axis, -1) & ~half).any()
+
+    mixed = torch.ones((), dtype=torch.bool, device=y.device)
+    for along in candidates:
+        if along < y.dim() and traced_size(y.shape[along]) == traced_size(rows):
+            mixed = mixed & (leaks(side, along) | leaks(~side, along))
+    return unwrapped(mixed)
+
+
+class _Origins(TorchFunctionMode):
+    """Notes the line and the layer in which each node is made."""
+
+    def __init__(self, *, restores_buffers: bool = False) -> None:
+        super().__init__()
+        self._serials: list[int] = []
+        self._places: list[tuple[str, list[nn.Module]]] = []
+        self._buffers: dict[int, tuple[Tensor, Tensor]] | None = {} if restores_buffers else None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        modules, serial = _running_modules(), next_serial_number()
+        if self._buffers is not None and modules:
+            for buffer in modules[0].buffers(recurse=False):
+                self._buffers.setdefault(id(buffer), (buffer, buffer.detach().clone()))
+        result = func(*args, **(kwargs or {}))
+        if next_serial_number() > serial:
+            self._serials.append(serial)
+            self._places.append((str(user_location()), modules))
+        return result
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        for buffer, before in (self._buffers or {}).values():
+            buffer.detach().copy_(before)
+
+    def describe(self, node: Node | None) -> str:
+        place = -1 if node is None else bisect_right(self._serials, serial_number(node)) - 1
+        if node is None or place < 0:
+            return f"{user_location()}: the function"
+        line, modules = self._places[place]
+        operator = node.name().rpartition("::")[2].partition("Backward")[0]
+        if not modules:
+            return f"{line}: the operator {operator}"
+        layer = modules[0]
+        names = (n for outer in modules[:0:-1] for n, m in outer.named_modules() if m is layer)
+        name = next(names, None)
+        kind = type(layer).__name__
+        if "BatchNorm" in kind:
+            state = "in training mode" if layer.training else "without running statistics"
+            return f"{line}: batch norm {state} ({f'layer {name!r}, ' if name else ''}{kind})"
+        return f"{line}: the operator {operator} in {f'layer {name!r} ({kind})' if name else kind}"
+
+
+def _running_modules() -> list[nn.Module]:
+    """The modules whose `forward` is running, innermost first."""
+    modules = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+            modules += [owner] if isinstance(owner, nn.Module) else []
+        frame = frame.f_back
+    return modules
