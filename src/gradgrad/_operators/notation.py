@@ -74,7 +74,9 @@ def parse_signature(text: str) -> Signature:
             name = token.text
             if single and len(name) > 1:
                 hint = f"; for several, write {' '.join(name)!r}" if name.isalpha() else ""
-                reader.fail(token, f"{name!r} is not a single letter, as a coordinate must be{hint}")
+                reader.fail(
+                    token, f"{name!r} is not a single letter, as a coordinate must be{hint}"
+                )
             if "_" in name:
                 reader.fail(token, f"the name {name!r} holds '_', which marks a derivative")
             if name in seen:

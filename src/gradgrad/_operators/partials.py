@@ -88,10 +88,14 @@ class _Request(NamedTuple):
             for output in route.pulled:
                 fields += self._gradient(at, fields[output])
 
-        read = sorted({field for recipe in route.recipes for _, field, c in recipe if c is not None})
+        read = sorted(
+            {field for recipe in route.recipes for _, field, c in recipe if c is not None}
+        )
         jets: dict[int, Jet] = {}
         if read:
-            found = at.forward(route.plan.channels, self._seeds(route, at), [fields[i] for i in read])
+            found = at.forward(
+                route.plan.channels, self._seeds(route, at), [fields[i] for i in read]
+            )
             jets = dict(zip(read, found, strict=True))
 
         def total(recipe: list[tuple[float, int, int | None]]) -> Tensor:
@@ -157,7 +161,9 @@ def _request(signature_text: str, terms_text: str) -> _Request:
         reverse_first = _route(*_on_gradients(terms, signature))
     except ValueError:
         return _Request(signature, forward, None)
-    return _Request(signature, forward, reverse_first if reverse_first.cost < forward.cost else None)
+    return _Request(
+        signature, forward, reverse_first if reverse_first.cost < forward.cost else None
+    )
 
 
 def _route(terms: list[Term], pulled: list[int]) -> _Route:
@@ -178,7 +184,9 @@ def _on_gradients(terms: list[Term], signature: Signature) -> tuple[list[Term], 
     """The terms, with reverse mode taking one letter off each derivative: the least used one."""
     derivatives = [(o, m) for term in terms for o in term for m in term[o] if any(m)]
     pulled = sorted({output for output, _ in derivatives})
-    uses = Counter(v for _, m in derivatives if sum(m) > 1 for v, n in enumerate(m) for _ in range(n))
+    uses = Counter(
+        v for _, m in derivatives if sum(m) > 1 for v, n in enumerate(m) for _ in range(n)
+    )
     outputs, letters = len(signature.outputs), len(signature.letters)
     rewritten: list[Term] = []
     for term in terms:

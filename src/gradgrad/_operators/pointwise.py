@@ -59,7 +59,9 @@ def taylor(f: Callable[[Any], Any], x: Any, v: Any, order: int) -> tuple[Any, ..
         if not ys:
             problem = f"f must return tensors, not {type(at.output).__name__}"
             raise TypeError(complaint("taylor", problem))
-        seeds = [{0: b.to(a.dtype, copy=True)} if order else {} for a, b in zip(xs, vs, strict=True)]
+        seeds = [
+            {0: b.to(a.dtype, copy=True)} if order else {} for a, b in zip(xs, vs, strict=True)
+        ]
         jets = list(zip(at.forward(_along_a_line(order).channels, seeds, ys), ys, strict=True))
         return at.output, *(
             rebuild(jet[k].contiguous() if k in jet else zero_derivative(y) for jet, y in jets)
@@ -135,7 +137,9 @@ def divergence(
         n, m, chosen = _width(x), _width(y), directions.coordinates(x)
         if m not in (n, len(chosen)):
             problem = f"f has {m} components for {len(chosen)} coordinates"
-            raise ValueError(complaint("divergence", f"{problem}; choose the coordinates with dims="))
+            raise ValueError(
+                complaint("divergence", f"{problem}; choose the coordinates with dims=")
+            )
         seed = directions.seed(x)
         (jet,) = at.forward(SLOPES, [seed], [y])
         if not jet:

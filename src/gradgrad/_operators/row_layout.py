@@ -50,7 +50,9 @@ class _Use(NamedTuple):
         return Layout(axis, self.layout.run)
 
 
-def follow_rows(root: GradientEdge, axis: int, last: GradientEdge) -> tuple[Layout | None, list[Doubt]]:
+def follow_rows(
+    root: GradientEdge, axis: int, last: GradientEdge
+) -> tuple[Layout | None, list[Doubt]]:
     """Where the rows along `axis` of `root` lie in `last` (None: nowhere), and what may mix them."""
     rows = traced_size(results_of(root.node)[root.output_nr].shape[axis])
     layouts = {(root.node, root.output_nr): Layout(axis) if rows else LOST}
@@ -62,7 +64,14 @@ def follow_rows(root: GradientEdge, axis: int, last: GradientEdge) -> tuple[Layo
             continue
         results = results_of(node)
         uses = [
-            _Use(node, index, layouts[edge], results_of(edge[0])[edge[1]].shape, results[0].shape, rows)
+            _Use(
+                node,
+                index,
+                layouts[edge],
+                results_of(edge[0])[edge[1]].shape,
+                results[0].shape,
+                rows,
+            )
             for index, edge in varying
         ]
         layout, known = _through(uses)
@@ -101,7 +110,9 @@ def _broadcast(use: _Use) -> Layout:
 
 
 def _reshaped(use: _Use) -> Layout | None:
-    before, after = ([traced_size(size) for size in shape] for shape in (use.shape, use.result_shape))
+    before, after = (
+        [traced_size(size) for size in shape] for shape in (use.shape, use.result_shape)
+    )
     if not (all(before) and all(after)):
         return None
     stride = use.layout.run * prod(before[use.layout.axis + 1 :])
@@ -126,7 +137,9 @@ def _along(dims: Callable[[_Use], Any]) -> Callable[[_Use], Layout | None]:
 
 
 def _sliced(use: _Use) -> Layout | None:
-    return use.layout if use.layout.axis not in use.axes(use.saved.dim) or _keeps_length(use) else None
+    return (
+        use.layout if use.layout.axis not in use.axes(use.saved.dim) or _keeps_length(use) else None
+    )
 
 
 def _inserted(use: _Use) -> Layout:

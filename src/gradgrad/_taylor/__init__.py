@@ -1,7 +1,15 @@
 """Taylor mode: push derivatives forward along the autograd graph of one ordinary evaluation."""
 
 from gradgrad._taylor import bilinear, composite, elementwise, linear  # noqa: F401  (the rules)
-from gradgrad._taylor.channels import LAPLACIAN, MAX_ORDER, SLOPES, Channels, Plan, Polynomial, plan_channels
+from gradgrad._taylor.channels import (
+    LAPLACIAN,
+    MAX_ORDER,
+    SLOPES,
+    Channels,
+    Plan,
+    Polynomial,
+    plan_channels,
+)
 from gradgrad._taylor.engine import propagate
 from gradgrad._taylor.jets import Jet, weighted_sum
 

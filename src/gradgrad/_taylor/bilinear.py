@@ -45,7 +45,9 @@ def _quotient(step: Step) -> Jet:
 
 def _matrices(step: Step, first: int, names: tuple[str, str]) -> Any:
     a, b = step.inputs[first : first + 2]
-    factors = [getattr(step.saved, name) for name, other in zip(names, (b, a), strict=True) if other]
+    factors = [
+        getattr(step.saved, name) for name, other in zip(names, (b, a), strict=True) if other
+    ]
     if any(factor.layout != torch.strided for factor in factors):
         return NotImplemented
     # The contracted axis is the only one that a product cannot broadcast.

@@ -42,7 +42,9 @@ def _tanh_polynomial(k: int) -> tuple[int, ...]:
     return tuple((2 * n + 1) * below - 2 * (n + 1) * c for n, (c, below) in pairs)
 
 
-def _tanh_ratios(y: Callable[[], Tensor], s: Tensor, unit: float, rate: float) -> Iterator[Derivative]:
+def _tanh_ratios(
+    y: Callable[[], Tensor], s: Tensor, unit: float, rate: float
+) -> Iterator[Derivative]:
     """Each derivative of tanh(rate x) over the first, where 1 - y² is `unit * s`."""
     for k in count(1):
         number, tensor = _horner([c * unit**n for n, c in enumerate(_tanh_polynomial(k))], s)

@@ -16,7 +16,6 @@ from gradgrad._taylor.step import RULES, Step
 from gradgrad._torch.nodes import NotSaved, kind_of, results_of, upstream
 
 
-
 def propagate(
     channels: Channels, seeds: Sequence[tuple[GradientEdge, Jet]], outputs: Sequence[Tensor]
 ) -> list[Jet]:

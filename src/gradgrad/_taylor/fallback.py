@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback, is_differentiable
-from gradgrad._taylor.channels import Channels
+from gradgrad._core.reverse import Pullback
 from gradgrad._taylor.jets import Algebra, Jet, Term, weighted_sum
 from gradgrad._taylor.step import Step, node_kinds
-from gradgrad._torch.nodes import kind_of, results_of
+from gradgrad._torch.nodes import kind_of
 from gradgrad.errors import DerivativeError
 
 # The Jacobian of these is constant, or is so piece by piece.
@@ -50,7 +49,9 @@ def by_reverse_mode(step: Step) -> list[Jet]:
 def _linearised(step: Step) -> Push:
     node, edges = step.node, step.node.next_functions
     varying = [index for index, jet in enumerate(step.inputs) if jet]
-    places = [p for p, r in enumerate(step.results) if r.dtype.is_floating_point or r.dtype.is_complex]
+    places = [
+        p for p, r in enumerate(step.results) if r.dtype.is_floating_point or r.dtype.is_complex
+    ]
     cotangents = [
         torch.zeros(result.shape, dtype=result.dtype, device=result.device)
         for result in (step.results[place] for place in places)
@@ -121,10 +122,17 @@ def _by_direction(step: Step, push: Push, count: int) -> list[Jet]:
 
         inputs = [one(jet) for jet in step.inputs]
         alone = replace(step, inputs=inputs, algebra=single, follow=partial(step.follow, view=one))
-        passes.append([single.expanded(j, r.shape) for j, r in zip(_chained(alone, push), step.results, strict=True)])
+        passes.append(
+            [
+                single.expanded(j, r.shape)
+                for j, r in zip(_chained(alone, push), step.results, strict=True)
+            ]
+        )
 
     def merged(jets: Sequence[Jet]) -> Jet:
         parts = {c: [jet[c] for jet in jets if c in jet] for c in jets[0]}
-        return {c: torch.stack(ts) if stacked[c] else reduce(torch.add, ts) for c, ts in parts.items()}
+        return {
+            c: torch.stack(ts) if stacked[c] else reduce(torch.add, ts) for c, ts in parts.items()
+        }
 
     return [merged(jets) for jets in zip(*passes, strict=True)]

@@ -74,7 +74,12 @@ class Algebra:
         return {c: t.expand((-1, *shape) if stacked[c] else shape) for c, t in jet.items()}
 
     def multiply(
-        self, a: Jet, b: Jet, a_value: Tensor | None, b_value: Tensor | None, op: Product = torch.mul
+        self,
+        a: Jet,
+        b: Jet,
+        a_value: Tensor | None,
+        b_value: Tensor | None,
+        op: Product = torch.mul,
     ) -> Jet:
         """Leibniz's rule for bilinear `op`. A value is read only if the other factor varies."""
         result = {}
@@ -132,7 +137,9 @@ class Algebra:
     def chain_splits(self, c: int) -> list[tuple[int, int, float]]:
         """The weights of `u[i] * slope[j]` in `y[c]`, from Euler's identity for homogeneous terms."""
         orders = self.channels.orders
-        return [(i, j, w * orders[i] / (orders[i] + orders[j])) for i, j, w in self.channels.splits[c]]
+        return [
+            (i, j, w * orders[i] / (orders[i] + orders[j])) for i, j, w in self.channels.splits[c]
+        ]
 
     def cross_terms(self, c: int, a: Jet, b: Jet, op: Product) -> list[Term]:
         """The terms of channel `c` of a product in which both factors are differentiated."""

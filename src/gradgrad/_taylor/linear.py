@@ -71,13 +71,17 @@ def _index_put(call: _Call, t: Tensor, values: Tensor) -> Tensor:
     indices, accumulate = list(call.saved.indices), call.saved.accumulate
     if not call.lead:
         return aten.index_put(t, indices, values, accumulate)
-    return aten.index_put(t.movedim(0, -1), indices, values.movedim(0, -1), accumulate).movedim(-1, 0)
+    return aten.index_put(t.movedim(0, -1), indices, values.movedim(0, -1), accumulate).movedim(
+        -1, 0
+    )
 
 
 def _extreme(call: _Call, t: Tensor) -> Tensor:
     """Ties share the derivative equally, as in PyTorch's backward."""
     x, axes = call.saved.self, call.axes()
-    best = call.saved.result.reshape([1 if a - call.rank in axes else n for a, n in enumerate(x.shape)])
+    best = call.saved.result.reshape(
+        [1 if a - call.rank in axes else n for a, n in enumerate(x.shape)]
+    )
     chosen = (x == best).to(t.dtype)
     return summed(call.step, t * (chosen / chosen.sum(axes, keepdim=True)), axes)
 
@@ -163,7 +167,9 @@ def _mapping(apply: Callable[..., Any]) -> Callable[[Step], Any]:
         for c, t in step.full().items():
             call.lead = step.lead(c, t)
             result = apply(call, t)
-            for jet, part in zip(jets, [result] if isinstance(result, Tensor) else result, strict=True):
+            for jet, part in zip(
+                jets, [result] if isinstance(result, Tensor) else result, strict=True
+            ):
                 jet[c] = part
         return jets
 
