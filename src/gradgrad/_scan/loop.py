@@ -1,11 +1,16 @@
 """A scan on flat tuples of tensors: a Python loop, or one node where that pays."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 import torch
+
+from gradgrad._core.examined import is_examined
+from gradgrad._core.location import user_location
+from gradgrad._torch.interception import dispatch_modes, in_forward_mode
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 # step(carries, one slice of each of xs, invariants) -> (next carries, one slice of each y)
@@ -31,7 +36,12 @@ def is_unrolled() -> bool:
 
 def is_traced() -> bool:
     """Whether a loop would now become a node of a compiled graph."""
-    return False
+    return _may_be_a_node() and any(getattr(mode, "records", False) for mode in dispatch_modes())
+
+
+def _may_be_a_node() -> bool:
+    # PyTorch's forward mode is silently wrong when nested through a custom Function.
+    return not (is_unrolled() or in_forward_mode() or is_examined())
 
 
 def loop(
@@ -45,10 +55,36 @@ def loop(
     recompute: bool = False,
 ) -> tuple[Tensors, Tensors]:
     """The last carries, and the stacked `ys` in the order of `xs`."""
-    return _python_loop(step, carries, xs, invariants, length, reverse)
+    short = type(length) is int and length < 2
+    traced = is_traced()
+    if short or not (traced or (recompute and torch.is_grad_enabled() and _may_be_a_node())):
+        return python_loop(step, carries, xs, invariants, length, reverse)
+
+    # The tracer takes a second to import.
+    from gradgrad._scan import capture, node, recording
+    from gradgrad._trace.refusal import Untraceable
+
+    try:
+        body, closed_over = capture.capture(step, carries, xs, invariants)
+    except (recording.Unrollable, Untraceable) as error:
+        if traced and isinstance(error, Untraceable):
+            raise
+        reason = error
+    else:
+        plan = node.Plan(body, length, reverse, recompute)
+        results = node.run(plan, [*carries, *xs, *invariants, *closed_over])
+        return results[: len(carries)], results[len(carries) :]
+    results = python_loop(step, carries, xs, invariants, length, reverse)
+    if recompute:
+        where = user_location()
+        message = (
+            f"this scan keeps the intermediates of every step, as it cannot recompute: {reason}"
+        )
+        warnings.warn_explicit(message, UserWarning, where.file, where.line)
+    return results
 
 
-def _python_loop(
+def python_loop(
     step: Step, carries: Tensors, xs: Tensors, invariants: Tensors, length: int, reverse: bool
 ) -> tuple[Tensors, Tensors]:
     if length == 0:

@@ -4,6 +4,7 @@ A traced step runs once in Python however long the loop is, so its effects would
 """
 
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,13 +20,20 @@ from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."
 _DEPTH = 3
+_AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used in an in-place")
 
 
 @contextmanager
 def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
     before = _state(step)
-    with OuterWrites(_refuse_write):
-        yield
+    try:
+        with OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")):
+            yield
+    except RuntimeError as error:
+        # Autograd objects to some of these writes before we see them.
+        if not isinstance(error, DerivativeError) and _AUTOGRADS_REFUSAL.search(str(error)):
+            _refuse_write(f"the one at {user_location()}")
+        raise
     after = _state(step)
     for name in before.keys() & after.keys():
         if before[name] != after[name]:
@@ -35,9 +43,9 @@ def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
             )
 
 
-def _refuse_write(operator: str) -> NoReturn:
+def _refuse_write(writer: str) -> NoReturn:
     raise DerivativeError(
-        f"scan needs a pure step, but {operator} at {user_location()} writes in place to a tensor "
+        f"scan needs a pure step, but {writer} writes in place to a tensor "
         f"that the step did not create. Write `a = a + b` for `a += b`, and keep batch norm in "
         f"eval mode or without running statistics. {_CURE}"
     )

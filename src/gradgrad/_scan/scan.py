@@ -108,7 +108,7 @@ class _Tree:
 
 def _outline(tree: Any) -> str:
     leaves, spec = tree_flatten(tree)
-    names = [leaf if leaf is None else type(leaf).__name__ for leaf in leaves]
+    names = ["Tensor" if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return str(tree_unflatten(names, spec)).replace("'Tensor'", "Tensor")
 
 

@@ -99,6 +99,14 @@ class Sizes:
         fixed = size.node.maybe_as_int()
         return torch.SymInt(self.unique(size.node)) if fixed is None else fixed
 
+    def symbolic(self, expr: Any) -> Any:
+        """The size whose sympy form is `expr`."""
+        if type(expr) is int:
+            return expr
+        traced = expr.xreplace(self.symbols)
+        hint = None if getattr(traced, "free_symbols", None) else int(traced)
+        return self.settled(self.env.create_symintnode(expr, hint=hint))
+
     def resolved(self, expr: sympy.Basic) -> Any:
         """`expr` in the fewest symbols, or as a Python number if none is left."""
         expr = self.env.replace(expr)

@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradgrad._torch.pytree import tensors_in
 
+aten = torch.ops.aten
+
 # Its schema does not say that it updates the running statistics.
-_BATCH_NORM = torch.ops.aten.native_batch_norm.default
+_BATCH_NORM = aten.native_batch_norm.default
 
 
 def _memory(tensor: Tensor) -> int:
@@ -47,8 +49,10 @@ class OuterWrites(TorchDispatchMode):
         if any(_memory(tensor) not in self._own for tensor in _written(op, args, kwargs)):
             self._refuse(op.overloadpacket.__name__)
         result = op(*args, **kwargs)
-        made = set(map(_memory, tensors_in(result)))
-        if op is not torch.ops.aten.lift_fresh.default:
-            made.difference_update(map(_memory, tensors_in((args, kwargs))))
-        self._own |= made
+        # A traced view has a storage of its own, so go by the schema.
+        is_view = op.is_view and op is not aten.lift_fresh.default
+        if is_view and _memory(args[0]) not in self._own:
+            self._own.difference_update(map(_memory, tensors_in(result)))
+        elif not op._schema.is_mutable:
+            self._own.update(map(_memory, tensors_in(result)))
         return result

@@ -1,0 +1,116 @@
+"""The recorder of a step, and the border between the step's autograd graph and the caller's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradgrad._codegen.graph import Loop, Node
+from gradgrad._core.reverse import is_differentiable
+from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.isolation import isolated
+from gradgrad._torch.pytree import tensors_in
+from gradgrad._torch.schemas import schema
+from gradgrad._torch.standins import StandIn
+from gradgrad._torch.tracing import recordable
+from gradgrad._trace.recorder import Recorder
+from gradgrad.errors import DerivativeError
+
+
+class Unrollable(DerivativeError):
+    """Only a Python loop gets this step right."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the step of a scan {what}")
+
+
+@dataclass
+class Session:
+    """What one stretch of recording did besides computing values."""
+
+    draws: list[Tensor] = field(default_factory=list)
+    checks: list[Node] = field(default_factory=list)
+
+
+class StepRecorder(Recorder):
+    def __init__(self, parent: Recorder | None) -> None:
+        super().__init__(parent)
+        self._session = Session()
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        self._session, start = Session(), len(self.effects)
+        with isolated(), recordable(), self:
+            yield self._session
+        self._session.checks += [node for node in self.effects[start:] if not node.results]
+
+    def like(self, tensor: Tensor, requires_grad: bool = False, *, sliced: bool = False) -> Tensor:
+        """A new input, shaped as `tensor` or as one slice of it."""
+        with without_function_modes():
+            new = self.placeholder(tensor.shape[sliced:], tensor.dtype, tensor.device)
+            new.requires_grad = requires_grad and is_differentiable(new)
+        return new
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().run(op, args, kwargs)
+        if schema(op).random:
+            # RReLU leaves its draws in an argument.
+            given = dict(zip(schema(op).names, args, strict=False)) | kwargs
+            self._keep_draws((result, [given[name] for name in schema(op).written]))
+        return result
+
+    def record(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
+        recorded = super().record(op, args, results)
+        if draws(op):
+            self._keep_draws(recorded)
+        # The copies pass through the check of the step's purity, so the step may write to them.
+        return [tensor.clone() for tensor in recorded]
+
+    def _keep_draws(self, result: Any) -> None:
+        kept = {self.value_of(draw) for draw in self._session.draws}
+        for ref in map(self.read, tensors_in(result)):
+            if ref.value not in kept:
+                kept.add(ref.value)
+                # A tensor of its own, since dropout goes on to scale its mask in place.
+                self._session.draws.append(self.tensors(ref))
+
+    def made(self, tensor: Tensor) -> bool:
+        if type(tensor) is StandIn and tensor.cell.recorder is self:
+            return True
+        return id(tensor) in self._cells and all(tensor is not t for t in self.captured.values())
+
+    def sources(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[set[int]]:
+        """For each of `outputs`, the places in `inputs` that its autograd graph reaches."""
+        with without_function_modes():
+            border = {_edge(x): place for place, x in enumerate(inputs) if x.requires_grad}
+            return [self._reached(y, border) if y.requires_grad else set() for y in outputs]
+
+    def _reached(self, output: Tensor, border: dict[object, int]) -> set[int]:
+        reached, seen = set(), set()
+        waiting: list[Any] = [output if output.grad_fn is None else _edge(output)]
+        while waiting:
+            item = waiting.pop()
+            leaf = item if isinstance(item, Tensor) else getattr(item[0], "variable", None)
+            edge = item if leaf is None else id(leaf)
+            if edge in border:
+                reached.add(border[edge])
+            elif leaf is None:
+                parents = {edge for edge in item[0].next_functions if edge[0] is not None} - seen
+                seen |= parents
+                waiting += parents
+            elif leaf.requires_grad and not self.made(leaf):
+                raise Unrollable("hands a custom Function a tensor that nothing reads")
+        return reached
+
+
+def _edge(tensor: Tensor) -> object:
+    return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def draws(op: Any) -> bool:
+    """Whether the operator of a node gives other values each time that it runs."""
+    if isinstance(op, Loop):
+        return any(draws(node.op) for node in op.body.nodes)
+    return schema(op).random
