@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradgrad._codegen.graph import Loop, Value
 from gradgrad._scan.body import Body
-from gradgrad._scan.recording import StepRecorder, Unrollable
+from gradgrad._scan.loop import Step, Tensors, Unrollable
+from gradgrad._scan.recording import StepRecorder
 from gradgrad._torch.draws import DrawTape
 from gradgrad._torch.functorch import inside_custom_function, transforms_active, unwrapped
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
@@ -18,9 +19,6 @@ from gradgrad._torch.pytree import map_tensors, tree_leaves
 from gradgrad._torch.standins import StandIn
 from gradgrad._trace.calls import CallMode
 from gradgrad._trace.recorder import current_recorder, is_ordinary
-
-if TYPE_CHECKING:
-    from gradgrad._scan.loop import Step, Tensors
 
 _DESCRIBES = frozenset(
     {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")}
@@ -30,7 +28,7 @@ _DIFFERENTIATES = frozenset({torch.autograd.grad, torch.autograd.backward, Tenso
 
 
 def capture(
-    step: "Step", carries: "Tensors", xs: "Tensors", invariants: "Tensors"
+    step: Step, carries: Tensors, xs: Tensors, invariants: Tensors
 ) -> tuple[Body, list[Tensor]]:
     """The body of `step`, and the tensors that it closes over, which are its last invariants."""
     tape, transformed = StepRecorder(current_recorder()), transforms_active()

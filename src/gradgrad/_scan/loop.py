@@ -11,12 +11,20 @@ import torch
 from gradgrad._core.examined import is_examined
 from gradgrad._core.location import user_location
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
+from gradgrad.errors import DerivativeError
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 # step(carries, one slice of each of xs, invariants) -> (next carries, one slice of each y)
 Step: TypeAlias = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 
 _thread = threading.local()
+
+
+class Unrollable(DerivativeError):
+    """Only a Python loop gets this step right."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the step of a scan {what}")
 
 
 @contextmanager
@@ -32,6 +40,17 @@ def unrolled() -> Iterator[None]:
 
 def is_unrolled() -> bool:
     return getattr(_thread, "unrolled", False)
+
+
+def traced_steps() -> int:
+    """How many steps of scans are being traced now, one inside the other."""
+    return sum(getattr(mode, "records_step", False) for mode in dispatch_modes())
+
+
+def unroll_steps_since(depth: int) -> None:
+    """For code that must run at every step: make the scans begun since `depth` Python loops."""
+    if traced_steps() > depth:
+        raise Unrollable("calls a module whose output is being moved")
 
 
 def is_traced() -> bool:
@@ -61,12 +80,12 @@ def loop(
         return python_loop(step, carries, xs, invariants, length, reverse)
 
     # The tracer takes a second to import.
-    from gradgrad._scan import capture, node, recording
+    from gradgrad._scan import capture, node
     from gradgrad._trace.refusal import Untraceable
 
     try:
         body, closed_over = capture.capture(step, carries, xs, invariants)
-    except (recording.Unrollable, Untraceable) as error:
+    except (Unrollable, Untraceable) as error:
         if traced and isinstance(error, Untraceable):
             raise
         reason = error

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradgrad._codegen.graph import Loop, Node
 from gradgrad._core.reverse import is_differentiable
+from gradgrad._scan.loop import Unrollable
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated
 from gradgrad._torch.pytree import tensors_in
@@ -16,14 +17,6 @@ from gradgrad._torch.schemas import schema
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.tracing import recordable
 from gradgrad._trace.recorder import Recorder
-from gradgrad.errors import DerivativeError
-
-
-class Unrollable(DerivativeError):
-    """Only a Python loop gets this step right."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"the step of a scan {what}")
 
 
 @dataclass
@@ -35,6 +28,8 @@ class Session:
 
 
 class StepRecorder(Recorder):
+    records_step = True
+
     def __init__(self, parent: Recorder | None) -> None:
         super().__init__(parent)
         self._session = Session()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gradgrad._torch.standins import without_dispatch_modes
 from gradgrad._trace.refusal import Untraceable
 
 if TYPE_CHECKING:
@@ -46,6 +47,16 @@ def _zeros_for_tangent(
 ) -> Any:
     shape = [*tangent.shape[:self_num_batch_dims], *primal.shape]
     return recorder.run(aten.new_zeros.default, (primal, shape), {})
+
+
+@_rewrites(aten.select.int)
+def _first_batch_size(recorder: "Recorder", x: Tensor, axis: int, index: Any) -> Any:
+    """Recurrent layers read the number of packed sequences from `batch_sizes[0]`."""
+    if not hasattr(x, "sequences") or type(index) is not int or index != 0:
+        return NotImplemented
+    with without_dispatch_modes():
+        first = torch.tensor(int(x.sequences), device=x.device)
+    return recorder.adopt(first)
 
 
 @_rewrites(aten._reshape_alias.default)

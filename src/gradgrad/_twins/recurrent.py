@@ -1,6 +1,7 @@
 """GRU, LSTM and RNN: each cell in plain operations, and each layer as a scan over its cell."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from gradgrad._core.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
+from gradgrad._torch.interception import function_mode_count, without_function_modes
+from gradgrad._twins.precision import cast
 from gradgrad._twins.recurrent_packing import Packing
 
 
@@ -128,7 +131,11 @@ def _direction(
             new = [torch.where(xs[1], *pair) for pair in zip(new, state, strict=True)]
         return new, new[:1]
 
-    state, (outputs,) = loop(step, state, [inputs, *live], flat, inputs.shape[0], reverse=reverse)
+    # No operator of a cell has a twin that matters, and the mode's toll on each adds up.
+    alone = hoisted and function_mode_count() == 1 and type(inputs) is Tensor
+    with without_function_modes() if alone else nullcontext():
+        xs = [inputs, *live]
+        state, (outputs,) = loop(step, state, xs, flat, inputs.shape[0], reverse=reverse)
     return outputs, state
 
 
@@ -194,7 +201,7 @@ def _padded(kind: _Kind, stack: _Stack, input: Tensor, batch_first: bool) -> Any
 def _packed(kind: _Kind, stack: _Stack, data: Tensor, batch_sizes: Tensor) -> Any:
     if data.dim() != 2 or batch_sizes.dim() != 1 or _as_list(stack.hx)[0].dim() != 3:
         return NotImplemented
-    packing = Packing(batch_sizes.to(data.device), _as_list(stack.hx)[0].shape[1], data.shape[0])
+    packing = Packing(batch_sizes, _as_list(stack.hx)[0].shape[1], data)
     inputs = packing.pad(data)
     if not stack.fits(kind, inputs[0]):
         return NotImplemented
@@ -202,7 +209,7 @@ def _packed(kind: _Kind, stack: _Stack, data: Tensor, batch_sizes: Tensor) -> An
     def drop(padded: Tensor, rate: float) -> Tensor:
         return packing.pad(F.dropout(packing.pack(padded), rate))
 
-    results = stack.run(kind, inputs, [packing.live], drop)
+    results = stack.run(kind, inputs, [packing.live[..., None]], drop)
     if autocast_dtype(data) is not None:
         one_step = torch.ones(1, dtype=torch.int64, device="cpu")
         results = _cast(results, kind.layer_kernel(_blank(data, 0), one_step, *stack.blank()))
@@ -211,7 +218,7 @@ def _packed(kind: _Kind, stack: _Stack, data: Tensor, batch_sizes: Tensor) -> An
 
 
 def _cast(results: Tensors, sample: Tensor | Tensors) -> list[Tensor]:
-    return [part.to(like.dtype) for part, like in zip(results, _as_list(sample), strict=True)]
+    return [cast(part, like.dtype) for part, like in zip(results, _as_list(sample), strict=True)]
 
 
 def _layer(kind: _Kind, *args: Any, **kwargs: Any) -> Any:
