@@ -14,9 +14,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._core.composites import hides_twins, opened
-from gradgrad._core.registry import REGISTERED, TWINS
+from gradgrad._core.graph_errors import Translation
+from gradgrad._core.patches import patched
+from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, TWINS
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import (
+    ATEN_TYPES,
+    aten_name,
     function_mode_count,
     function_modes,
     in_dispatch_mode,
@@ -25,10 +29,10 @@ from gradgrad._torch.interception import (
 
 
 class _Expanding(threading.local):
-    """The operators whose twin is running. There, their name means PyTorch's own operator."""
+    """The twins that are running. Inside one, its operator's name means PyTorch's own."""
 
     def __init__(self) -> None:
-        self.ops: set[Any] = set()
+        self.bodies: set[int] = set()
 
 
 _expanding = _Expanding()
@@ -43,39 +47,41 @@ class _TwinMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in TWINS and (func in REGISTERED or _may_be_differentiated(args, kwargs)):
-            result = self._expand(func, TWINS[func], args, kwargs)
-            if result is not NotImplemented:
-                return result
-        if type(func) is FunctionType and hides_twins(func):
-            result = self._expand(func, opened(func), args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
-
-    def _expand(
-        self, op: Any, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        ops = _expanding.ops
-        if op in ops:
-            return NotImplemented
-        try:
-            ops.add(op)
+        op = func
+        if type(func) in ATEN_TYPES and func not in TWINS:
+            op = BY_ATEN_NAME.get(aten_name(func) or "", func)
+        result = NotImplemented
+        if op in TWINS and (op in ALWAYS or _may_be_differentiated(args, kwargs)):
             with self:
-                return body(*args, **kwargs)
-        finally:
-            ops.discard(op)
+                result = expand(TWINS[op], args, kwargs)
+        if result is NotImplemented and type(func) is FunctionType and hides_twins(func):
+            with self:
+                result = expand(opened(func), args, kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a twin, unless the call comes from inside that twin or writes to `out=`."""
+    running = _expanding.bodies
+    if id(body) in running:
+        return NotImplemented
+    if "out" in kwargs:
+        if kwargs["out"] is not None:
+            return NotImplemented
+        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+    try:
+        running.add(id(body))
+        return body(*args, **kwargs)
+    finally:
+        running.discard(id(body))
 
 
 def _may_be_differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.is_grad_enabled() and (
-        _any_requires_grad(args) or _any_requires_grad(kwargs.values())
-    ):
+    if torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values())):
         return True
-    # Taylor mode and the tracer follow tensors that need not require grad.
-    return (
-        in_forward_mode() or transforms_active() or function_mode_count() > 0 or in_dispatch_mode()
-    )
+    # Another mode may follow tensors that do not require grad.
+    watched = function_mode_count() > 0 or in_dispatch_mode()
+    return watched or in_forward_mode() or transforms_active()
 
 
 def _any_requires_grad(values: Iterable[Any]) -> bool:
@@ -100,8 +106,9 @@ def higher_order() -> Iterator[None]:
     Blocks nest, and `backward()` may be called after the block has ended.
     """
     modes = function_modes()
-    if modes and isinstance(modes[-1], _TwinMode):
-        yield
-        return
-    with _TwinMode():
-        yield
+    with Translation():
+        if modes and isinstance(modes[-1], _TwinMode):
+            yield
+        else:
+            with patched(), _TwinMode():
+                yield

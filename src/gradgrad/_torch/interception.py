@@ -1,6 +1,8 @@
 """What stands between a call and PyTorch's kernel: modes and dual levels."""
 
 import torch
+from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
@@ -27,3 +29,23 @@ def dispatch_modes() -> list[object]:
     """The dispatch modes that are on, from the last to see an operator to the first."""
     count = torch._C._len_torch_dispatch_stack()
     return [torch._C._get_dispatch_stack_at(i) for i in range(count)]
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """`tensor` without its tangent at the innermost level. `unpack_dual` fails under `vmap`."""
+    if _functorch.is_batchedtensor(tensor):
+        axis, level = _functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor)
+        return _functorch._add_batch_dim(primal(_functorch.get_unwrapped(tensor)), axis, level)
+    return forward_ad.unpack_dual(tensor).primal
+
+
+def aten_name(op: object) -> str | None:
+    """`"sin"` for `torch.ops.aten.sin` and its overloads. None for any other kind of callable."""
+    if isinstance(op, torch._ops.OpOverload):
+        op = op.overloadpacket
+    if isinstance(op, torch._ops.OpOverloadPacket) and op._qualified_op_name.startswith("aten::"):
+        return op.__name__
+    return None
+
+
+ATEN_TYPES = frozenset({torch._ops.OpOverload, torch._ops.OpOverloadPacket})
