@@ -53,7 +53,7 @@ class _Use(NamedTuple):
 def follow_rows(
     root: GradientEdge, axis: int, last: GradientEdge
 ) -> tuple[Layout | None, list[Doubt]]:
-    """Where the rows along `axis` of `root` lie in `last` (None: nowhere), and what may mix them."""
+    """Where the rows on `axis` of `root` lie in `last` (None: nowhere), and what may mix them."""
     rows = traced_size(results_of(root.node)[root.output_nr].shape[axis])
     layouts = {(root.node, root.output_nr): Layout(axis) if rows else LOST}
     doubts = []
@@ -190,9 +190,9 @@ _RULES_BY_NAMES: dict[str, Callable[[_Use], Layout | None]] = {
     "Addmm Baddbmm Addmv": _multiplied(1),
     "Sum Mean Prod Max:1 Min:1 Dot": lambda use: None,
     """
-    Sum:1 Mean:1 Prod:1 Amax Amin Max Min Median:1 Var Std VarMean StdMean LinalgVectorNorm Logsumexp
+    Sum:1 Mean:1 Prod:1 Amax Amin Max Min Median:1 Var Std VarMean StdMean LinalgVectorNorm
     Softmax SafeSoftmax LogSoftmax SoftmaxBackwardData LogSoftmaxBackwardData Cumsum Cumprod
-    Logcumsumexp Sort Sort:1 Topk Glu Select Unbind Split UnsafeSplit SplitWithSizes
+    Logsumexp Logcumsumexp Sort Sort:1 Topk Glu Select Unbind Split UnsafeSplit SplitWithSizes
     UnsafeSplitWithSizes Cat IndexSelect IndexAdd Gather Scatter ScatterAdd LinalgCross
     """: _along(lambda use: use.saved.dim),
     "Flip Roll": _along(lambda use: use.saved.dims),

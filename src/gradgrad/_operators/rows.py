@@ -124,7 +124,7 @@ def _mixes(y: Tensor, root: GradientEdge, axis: int, candidates: Sequence[int]) 
     """Whether the rows are mixed, whichever of the candidate axes of `y` is taken to hold them."""
     rows = results_of(root.node)[root.output_nr].shape[axis]
     number = torch.arange(rows, device=y.device)
-    # An irregular split, so that no stride or pairing respects it. Row 0 is apart from the next few.
+    # An irregular split, which no stride or pairing respects. Row 0 is apart from the next few.
     side = number * number % 8191 * 2729 % 8191 % 2 == 0
     # Equal weights would cancel in an output that sums to one.
     weights = (torch.arange(y.numel(), device=y.device) % 7 + 1).reshape(y.shape).to(y.dtype)

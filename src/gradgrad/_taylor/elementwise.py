@@ -32,7 +32,7 @@ def _horner(coefficients: Sequence[float], x: Tensor) -> Derivative:
 
 @cache
 def _tanh_polynomial(k: int) -> tuple[int, ...]:
-    """p, where the k-th derivative of y = tanh is s p(s) for odd k, y s p(s) for even; s = 1 - y²."""
+    """p: the k-th derivative of y = tanh is s p(s), times y if k is even, where s = 1 - y²."""
     if k == 1:
         return (1,)
     p = _tanh_polynomial(k - 1)
@@ -246,10 +246,10 @@ PIECEWISE_LINEAR = """
 STEPWISE = "Ceil Floor Round Round:1 Sgn Sign Trunc Zero"
 CURVED = """
     Acos Acosh Addcdiv Addcmul Asin Asinh Atan Atan2 Atanh Celu Celu:1 Copysign Copysign:1 Digamma
-    Elu Elu:1 EluBackward Erfinv GeluBackward Hardswish HardswishBackward Hypot I0 Lerp Lerp:1 Lgamma
-    LogSigmoid LogSigmoidBackward Logaddexp Logaddexp2 Logit Mish Polygamma Pow:1 Pow:2 PreluKernel
-    Sinc SoftplusBackward SpecialEntr SpecialErfcx SpecialI0E SpecialI1 SpecialI1E SpecialLogNdtr
-    SpecialNdtri SpecialXlog1Py Tan Xlogy Xlogy:1 Xlogy:2
+    Elu Elu:1 EluBackward Erfinv GeluBackward Hardswish HardswishBackward Hypot I0 Lerp Lerp:1
+    Lgamma LogSigmoid LogSigmoidBackward Logaddexp Logaddexp2 Logit Mish Polygamma Pow:1 Pow:2
+    PreluKernel Sinc SoftplusBackward SpecialEntr SpecialErfcx SpecialI0E SpecialI1 SpecialI1E
+    SpecialLogNdtr SpecialNdtri SpecialXlog1Py Tan Xlogy Xlogy:1 Xlogy:2
 """
 
 

@@ -110,7 +110,7 @@ def _chained(step: Step, push: Push) -> list[Jet]:
 
 
 def _by_direction(step: Step, push: Push, count: int) -> list[Jet]:
-    """A backward pass takes one direction at a time. What is summed over them rides on the first."""
+    """A backward pass takes one direction at a time. A summed channel rides on the first."""
     algebra, stacked = step.algebra, step.algebra.channels.stacked
     single = replace(algebra, channels=replace(algebra.channels, stacked=(False,) * len(stacked)))
     passes = []

@@ -135,7 +135,7 @@ class Algebra:
         return result
 
     def chain_splits(self, c: int) -> list[tuple[int, int, float]]:
-        """The weights of `u[i] * slope[j]` in `y[c]`, from Euler's identity for homogeneous terms."""
+        """The weights of `u[i] * slope[j]` in `y[c]`, by Euler's identity on homogeneous terms."""
         orders = self.channels.orders
         return [
             (i, j, w * orders[i] / (orders[i] + orders[j])) for i, j, w in self.channels.splits[c]
