@@ -55,7 +55,7 @@ ACTIVATIONS = """
 WITH_RULES = {
     **{name: lambda a, n=name: getattr(torch, n)(a) for name in UNARY.split()},
     **{name: lambda a, n=name: getattr(torch, n)(a + 1.5) for name in POSITIVE.split()},
-    **{name: lambda a, n=name: getattr(F, n)(4 * a) for name in ACTIVATIONS.split()},
+    **{name: lambda a, n=name: getattr(F, n)(3.7 * a) for name in ACTIVATIONS.split()},
     "gelu tanh": lambda a: F.gelu(a, approximate="tanh"),
     "softplus threshold": lambda a: F.softplus(a, beta=5, threshold=2),
     "prelu": lambda a, b: F.prelu(a, b[0]),
@@ -96,7 +96,7 @@ WITH_RULES = {
     "index apart": lambda a: a.view(3, 1, 4)[ROWS, :, ROWS],
     "gather": lambda a: a.gather(1, ROWS.expand(2, 3)),
     "index_add": lambda a, b: a.index_add(0, ROWS, b, alpha=2) + K.index_add(0, ROWS, b),
-    "scatter_add": lambda a, b: a.scatter_add(1, ROWS.expand(3, 3), b),
+    "scatter_add": lambda a, b: a.scatter_add(1, ROWS.expand(3, 3), b[:, 1:]),
     "scatter": lambda a, b: a.scatter(0, ROWS[:2, None].expand(2, 4), b[:2]),
     "index_put": lambda a, b: a.index_put((ROWS[:2],), b[0]),
     "accumulate": lambda a, b: a.index_put((ROWS,), b, accumulate=True),

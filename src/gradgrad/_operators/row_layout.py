@@ -180,7 +180,7 @@ _RULES_BY_NAMES: dict[str, Callable[[_Use], Layout | None]] = {
     " ".join((elementwise.EXPANDED, elementwise.CURVED, elementwise.PIECEWISE_LINEAR)): _broadcast,
     elementwise.STEPWISE: _broadcast,
     "Add Add:1 Sub Sub:1 Rsub Rsub:1 Mul Mul:1 Div Div:1 Neg Where MaskedFill": _broadcast,
-    "Alias Clone Expand ToCopy Tril Triu TanhBackward SigmoidBackward": _broadcast,
+    "Alias Clone Expand ToCopy Tril Triu TanhBackward SigmoidBackward PreluKernel": _broadcast,
     "Repeat": _broadcast,  # Whole copies of an axis keep its layout true.
     linear.RESHAPES: _reshaped,
     "T T:1": lambda use: _swapped(use, 0, -1),

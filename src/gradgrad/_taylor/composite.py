@@ -104,12 +104,19 @@ def _scaled(step: Step, x: Tensor) -> Tensor | None:
     return x if weight is None else x * _per_channel(weight, x)
 
 
-def _group_norm(step: Step) -> Tensor | None:
+def _group_norm(step: Step) -> tuple[Tensor, ...] | None:
     x = step.saved.input
     groups = x.flatten(1).unflatten(1, (step.saved.group, -1))
-    centred = groups - groups.mean(-1, keepdim=True)
-    variance = (centred * centred).mean(-1, keepdim=True)
-    return _scaled(step, (centred * (variance + step.saved.eps).rsqrt()).reshape(x.shape))
+    mean = groups.mean(-1, keepdim=True)
+    centred = groups - mean
+    scale = ((centred * centred).mean(-1, keepdim=True) + step.saved.eps).rsqrt()
+    y = _scaled(step, (centred * scale).reshape(x.shape))
+    return None if y is None else (y, mean.squeeze(-1), scale.squeeze(-1))[: len(step.results)]
+
+
+def _prelu(step: Step) -> Tensor:
+    x = step.saved.self
+    return torch.where(x > 0, x, step.saved.weight * x)
 
 
 def _frozen_batch_norm(step: Step) -> Tensor | None:
@@ -121,23 +128,28 @@ def _frozen_batch_norm(step: Step) -> Tensor | None:
 
 
 # Each writes the operator out again, on its saved arguments. None asks for the fallback.
-_FORMULAS: dict[str, Callable[[Step], Tensor | None]] = {
+Formula = Callable[[Step], Tensor | tuple[Tensor, ...] | None]
+
+_FORMULAS: dict[str, Formula] = {
     "Var": _variance,
     "Std": lambda step: _root(step, _variance(step)),
     "LinalgVectorNorm": _norm,
     "NativeGroupNorm": _group_norm,
     "NativeBatchNorm CudnnBatchNorm": _frozen_batch_norm,
     "Glu": _glu,
+    "PreluKernel": _prelu,
     "TanhBackward": _tanh_backward,
     "SigmoidBackward": _sigmoid_backward,
 }
 
 
-def _following(formula: Callable[[Step], Tensor | None]) -> Callable[[Step], Any]:
+def _following(formula: Formula) -> Callable[[Step], Any]:
     def follow(step: Step) -> Any:
         with torch.enable_grad():
             value = formula(step)
-        return NotImplemented if value is None else step.follow([value], step.algebra)[0]
+        if value is None:
+            return NotImplemented
+        return step.follow([value] if isinstance(value, Tensor) else value, step.algebra)
 
     return follow
 

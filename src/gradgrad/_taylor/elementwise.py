@@ -248,7 +248,7 @@ CURVED = """
     Acos Acosh Addcdiv Addcmul Asin Asinh Atan Atan2 Atanh Celu Celu:1 Copysign Copysign:1 Digamma
     Elu Elu:1 EluBackward Erfinv GeluBackward Hardswish HardswishBackward Hypot I0 Lerp Lerp:1
     Lgamma LogSigmoid LogSigmoidBackward Logaddexp Logaddexp2 Logit Mish Polygamma Pow:1 Pow:2
-    PreluKernel Sinc SoftplusBackward SpecialEntr SpecialErfcx SpecialI0E SpecialI1 SpecialI1E
+    Sinc SoftplusBackward SpecialEntr SpecialErfcx SpecialI0E SpecialI1 SpecialI1E
     SpecialLogNdtr SpecialNdtri SpecialXlog1Py Tan Xlogy Xlogy:1 Xlogy:2
 """
 

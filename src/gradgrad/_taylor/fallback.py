@@ -13,7 +13,7 @@ from gradgrad._core.location import user_location
 from gradgrad._core.reverse import Pullback
 from gradgrad._taylor.jets import Algebra, Jet, Term, weighted_sum
 from gradgrad._taylor.step import Step, node_kinds
-from gradgrad._torch.nodes import kind_of
+from gradgrad._torch.nodes import differentiable_places, kind_of
 from gradgrad.errors import DerivativeError
 
 # The Jacobian of these is constant, or is so piece by piece.
@@ -49,9 +49,7 @@ def by_reverse_mode(step: Step) -> list[Jet]:
 def _linearised(step: Step) -> Push:
     node, edges = step.node, step.node.next_functions
     varying = [index for index, jet in enumerate(step.inputs) if jet]
-    places = [
-        p for p, r in enumerate(step.results) if r.dtype.is_floating_point or r.dtype.is_complex
-    ]
+    places = differentiable_places(node)
     cotangents = [
         torch.zeros(result.shape, dtype=result.dtype, device=result.device)
         for result in (step.results[place] for place in places)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 _UNSIGNED = 1 << 64
 
@@ -44,6 +44,23 @@ def _signed(value: Any) -> Any:
 def results_of(node: Node) -> list[Metadata]:
     """The shape, dtype and device of each differentiable result of the node's operator."""
     return node._input_metadata
+
+
+def differentiable_places(node: Node) -> list[int]:
+    """The positions, among `results_of(node)`, of the results that can take a gradient."""
+    results = results_of(node)
+    return [p for p, r in enumerate(results) if r.shape or not results[1:] or _is_real(node, p)]
+
+
+def _is_real(node: Node, place: int) -> bool:
+    # The stand-in for a result without a gradient reads like a number. Only the engine can tell.
+    edge, result = GradientEdge(node, place), results_of(node)[place]
+    try:
+        seed = torch.zeros((), dtype=result.dtype, device=result.device)
+        torch.autograd.grad([edge], [edge], [seed], retain_graph=True)
+    except RuntimeError:
+        return False
+    return True
 
 
 def kind_of(node: Node) -> str:
