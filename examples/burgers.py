@@ -1,0 +1,138 @@
+"""Burgers' equation, u_t + u u_x = 0.01/π u_xx, solved by a network that never sees the solution.
+
+The problem, the network and the number of points are those of Raissi, Perdikaris and Karniadakis
+(2019): u(x, 0) = -sin(πx) and u(±1, t) = 0, which steepens into a shock at x = 0.
+"""
+
+import argparse
+import math
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from tqdm import tqdm
+
+import gradgrad as gg
+
+VISCOSITY = 0.01 / math.pi
+
+
+class Solution(nn.Module):
+    """Eight tanh layers of 20, in a form that meets the initial and boundary values exactly."""
+
+    def __init__(self):
+        super().__init__()
+        layers = []
+        for fan_in, fan_out in pairwise([2, *[20] * 8, 1]):
+            layers += [nn.Linear(fan_in, fan_out), nn.Tanh()]
+            nn.init.xavier_normal_(layers[-2].weight)
+            nn.init.zeros_(layers[-2].bias)
+        self.network = nn.Sequential(*layers[:-1])
+
+    def forward(self, xt):
+        x, t = xt.split(1, 1)
+        return t * (1 - x * x) * self.network(xt) - torch.sin(math.pi * x)
+
+
+def exact(xt):
+    """The Cole-Hopf solution: the initial value, averaged with weights from the heat kernel."""
+    x, t = xt.double().split(1, 1)
+    z = torch.linspace(-12, 12, 241, dtype=torch.float64)
+    origin = math.pi * (x - (4 * VISCOSITY * t).sqrt() * z)
+    weights = torch.softmax(-z * z - origin.cos() / (2 * math.pi * VISCOSITY), 1)
+    return -(weights * origin.sin()).sum(1, keepdim=True)
+
+
+def uniform(count):
+    return torch.rand(count, 2) * torch.tensor([2.0, 1.0]) - torch.tensor([1.0, 0.0])
+
+
+def choose_points(residual, count):
+    """Half of the points lie evenly, and half where the equation is worst met."""
+    candidates = uniform(20 * count)
+    with torch.no_grad():
+        worst = torch.multinomial(residual(candidates).abs().flatten(), count // 2)
+    return torch.cat([uniform(count - count // 2), candidates[worst]])
+
+
+def minimise(loss, points, model, steps, progress):
+    optimizer = torch.optim.LBFGS(
+        model.parameters(),
+        max_iter=steps,
+        max_eval=steps,
+        history_size=50,
+        tolerance_grad=0,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+    # PyTorch's L-BFGS ignores curvature below a fixed threshold, which a small loss would reach.
+    scale = 1 / loss(points).item()
+
+    def closure():
+        optimizer.zero_grad()
+        value = scale * loss(points)
+        value.backward()
+        progress.update(progress.n < progress.total)
+        return value
+
+    optimizer.step(closure)
+    progress.set_postfix(loss=f"{loss(points).item():.1e}")
+
+
+def draw(grid, u, truth, path):
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    solution, error, slices = figure.subplots(1, 3)
+    for axes, values, colours, title in (
+        (solution, u, "RdBu_r", "solution u(x, t)"),
+        (error, (u - truth).abs(), "magma", "error against the exact solution"),
+    ):
+        figure.colorbar(axes.pcolormesh(grid[..., 1], grid[..., 0], values, cmap=colours))
+        axes.set(title=title, xlabel="t", ylabel="x")
+    for column in (25, 50, 99):
+        x, t = grid[:, column].T
+        slices.plot(x, u[:, column], linewidth=3, label=f"t = {t[0]:.2f}")
+        slices.plot(x, truth[:, column], "k--", linewidth=1)
+    slices.set(title="network (colour) and exact (dashed)", xlabel="x", ylabel="u")
+    slices.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def main(seed=0, rounds=10, steps=1_000, points=10_000, out="out"):
+    """Train on fresh points each round, and give the relative L2 error."""
+    torch.manual_seed(seed)
+    model = Solution()
+    derivatives = gg.partials(model, "x t -> u", f"u, u_x, u_t - {VISCOSITY} u_xx")
+
+    def residual(xt):
+        u, u_x, linear = derivatives(xt)
+        return linear + u * u_x
+
+    @gg.compile
+    def loss(xt):
+        return residual(xt).square().mean()
+
+    start = time.perf_counter()
+    with tqdm(total=rounds * steps, desc="L-BFGS", unit="step") as progress:
+        for _ in range(rounds):
+            minimise(loss, choose_points(residual, points), model, steps, progress)
+    seconds = time.perf_counter() - start
+
+    # The grid of the published figure.
+    xt = torch.cartesian_prod(torch.linspace(-1, 1, 256), torch.arange(100) / 100)
+    with torch.no_grad():
+        u, truth = model(xt).view(256, 100), exact(xt).view(256, 100)
+    error = ((u - truth).norm() / truth.norm()).item()
+    picture = Path(out) / "burgers.png"
+    draw(xt.view(256, 100, 2), u, truth, picture)
+    print(f"relative L2 error {error:.1e} (published: 6.7e-04) in {seconds:.0f} s; see {picture}")
+    return error
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    main(parser.parse_args().seed)
