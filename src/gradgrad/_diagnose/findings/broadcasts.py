@@ -1,0 +1,61 @@
+"""`broadcast`: a column `(N, 1)` meets a vector `(N,)`, and gives `(N, N)` by accident."""
+
+from collections.abc import Iterator
+
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import Broadcast, Step, downstream, upstream
+
+_ERROR_TERMS = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "pow", "abs"})
+_REDUCTIONS = ("sum", "mean", "linalg_vector_norm", "norm", "max", "amax")
+
+
+def broadcasts(run: Evaluation) -> Iterator[Finding]:
+    calls = {found.call for found in run.calls.broadcasts}
+    steps = [step for step in run.steps if not step.order]
+    made = [step for step in steps if step.call in calls]
+    for found in run.calls.broadcasts:
+        own = [step for step in made if step.call is found.call]
+        if not run.used.isdisjoint(own) and _is_accident(found, own, steps, made):
+            rows = found.rows
+            yield wording.finding(
+                run,
+                "broadcast",
+                found.call,
+                f"`{found.call.name}` meets a column of shape ({rows}, 1) and a vector of shape "
+                f"({rows},). They broadcast to ({rows}, {rows}), which pairs every row with every "
+                "other.",
+                "Give both the same shape:",
+                "    column.squeeze(1) - vector",
+                "If all pairs are meant, say so: `column - vector[None, :]`.",
+            )
+
+
+def _is_accident(found: Broadcast, own: list[Step], steps: list[Step], made: list[Step]) -> bool:
+    # A tensor set against itself is a table of pairs.
+    if found.column is found.vector and found.axis_added:
+        return False
+    square = (found.rows, found.rows)
+    is_square = lambda step: step.shape == square and "mm" not in step.name  # noqa: E731
+    table = downstream(steps, filter(is_square, own), is_square)
+    accidents = downstream(steps, filter(is_square, made), is_square)
+    readers = [step for step in steps if step not in table and not table.isdisjoint(step.parents)]
+    readers = [step for step in readers if not step.stopped]
+    # A real table meets other tables, or operators that make sense only on one.
+    if any(
+        p.shape == square and p not in accidents for step in table - set(own) for p in step.parents
+    ):
+        return False
+    if any(step.name not in _REDUCTIONS and "loss" not in step.name for step in readers):
+        return False
+    if found.axis_added is None:
+        return True
+    # The user added the axis, so only what reads as a mean error counts against it.
+    if any(step.name.rstrip("_") not in _ERROR_TERMS for step in table):
+        return False
+    if any(step.shape for step in readers):
+        return False
+    is_slope = any(step.order for step in upstream([found.column]))
+    is_slope_too = any(step.order for step in upstream([found.vector]))
+    return found.axis_added != found.call.location or is_slope != is_slope_too

@@ -1,0 +1,104 @@
+"""`stale_graph`, and the other findings for a loss or a backward pass that raises."""
+
+import re
+import traceback
+
+from gradgrad._core import graph_errors
+from gradgrad._core.graph_errors import Diagnosis, diagnose
+from gradgrad._core.location import Location, is_user_file
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.findings.lost_graphs import missing_create_graph
+from gradgrad._diagnose.report import Finding, Kind
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import Call, upstream
+from gradgrad._torch.engine import nodes_below, unpacking_error
+from gradgrad.errors import DerivativeError, RowsCoupledError, StaleGraphError
+
+
+def failure(run: Evaluation, error: RuntimeError) -> Finding:
+    """The finding behind `error`, which is raised again if it is not about derivatives."""
+    here = _place(run, error)
+    original = error.__cause__ if isinstance(error, DerivativeError) else error
+    # A pass that fails is the last to have begun, and has no results.
+    failed = next((d for d in run.calls.derivatives[-1:] if not d.end), None)
+    roots = failed.outputs if failed else [run.loss] if hasattr(run, "loss") else []
+    diagnosis = original and diagnose(original, roots, failed.inputs if failed else ())
+    if not diagnosis:
+        if not isinstance(error, DerivativeError):
+            raise error
+        return _refusal(run, error, here)
+
+    fault = diagnosis.fault
+    if fault.error is StaleGraphError:
+        return _stale(run, diagnosis, here)
+    if fault is graph_errors.NO_GRAPH:
+        before = upstream(run.writers(roots), lambda step: not step.stopped)
+        if dropped := next((s.dropped_by for s in run.steps if s in before and s.dropped_by), None):
+            return missing_create_graph(run, dropped, "A later derivative of it raises an error.")
+    if fault is graph_errors.ONCE:
+        for step in run.steps:
+            if (
+                step.order
+                and step.call.is_custom
+                and wording.is_once_differentiable(step.call.func)
+            ):
+                return wording.opaque_backward(run, step.call)
+    if diagnosis.operator and (call := _call_of(run, diagnosis.operator)):
+        cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs."
+        lines = f"{wording.sentence(cause)} {diagnosis.cause}", wording.mend(call)
+        return wording.finding(run, "not_differentiable", call, *lines)
+    unused = fault in (graph_errors.UNUSED, graph_errors.LATE_SLICE)
+    kind: Kind = "vanishing_derivative" if unused else "not_differentiable"
+    return wording.finding(run, kind, here, diagnosis.cause, fault.cure)
+
+
+def _place(run: Evaluation, error: BaseException) -> Call:
+    """The last line of the user's that `error` passed through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [
+        Location(f.f_code.co_filename, n) for f, n in frames if is_user_file(f.f_code.co_filename)
+    ]
+    if not lines:
+        return run.places.start
+    last = run.places.last
+    return last if last.location == lines[-1] else Call("", lines[-1])
+
+
+def _refusal(run: Evaluation, error: DerivativeError, here: Call) -> Finding:
+    """One of gradgrad's own errors, which already says what to do."""
+    kind: Kind = "not_differentiable"
+    if isinstance(error, RowsCoupledError | StaleGraphError):
+        kind = "rows_coupled" if isinstance(error, RowsCoupledError) else "stale_graph"
+    named = (s.call for s in run.steps if s.call.is_custom and s.call.name in str(error))
+    return wording.finding(run, kind, next(named, here), str(error))
+
+
+def _stale(run: Evaluation, diagnosis: Diagnosis, here: Call) -> Finding:
+    fault, origin = diagnosis.fault, diagnosis.origin
+
+    def is_stale(node: object) -> bool:
+        return bool(re.search(fault.pattern, unpacking_error(node)))  # type: ignore[arg-type]
+
+    for tensor, reader in run.kernels.outside.items():
+        if any(map(is_stale, nodes_below([tensor.grad_fn]))):
+            built = f", by {origin.builder} at {origin.location}" if origin else ""
+            cause = f"This line reads a tensor that was computed before the loss ran{built}."
+            return wording.finding(run, "stale_graph", reader, f"{cause} {fault.cause}", fault.cure)
+    roots = [x.grad_fn for taken in run.calls.derivatives for x in taken.outputs]
+    for node in nodes_below([*roots, run.loss.grad_fn] if hasattr(run, "loss") else roots):
+        if is_stale(node) and (maker := run.kernels.maker(node)):
+            needs = f"The derivative of {wording.subject_of(run, maker[0])} needs what it saved."
+            return wording.finding(
+                run, "stale_graph", maker[0], f"{needs} {fault.cause}", fault.cure
+            )
+    return wording.finding(run, "stale_graph", here, fault.cause, fault.cure)
+
+
+def _call_of(run: Evaluation, operator: str) -> Call | None:
+    """The call that ran the kernel that PyTorch's error names."""
+    name = operator.rpartition(":")[2].strip("_")
+    stem = name.partition("_backward")[0]
+    for matches in (lambda kernel: kernel.strip("_") == name, lambda kernel: stem in kernel):
+        if step := next((s for s in reversed(run.steps) if matches(s.name)), None):
+            return step.call
+    return None

@@ -1,0 +1,102 @@
+"""`non_finite`: the first operator to make the NaN or the infinity that spoils the result."""
+
+from torch import Tensor
+
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import Step, upstream
+from gradgrad._diagnose.watch.subject import Subject
+
+_NORM = (
+    "A length has no derivative at zero. Keep it away from there:\n"
+    "    (v.square().sum(-1) + 1e-12).sqrt()"
+)
+_ROOT = (
+    "Keep its argument away from zero and above it, inside the root:\n"
+    "    (x + 1e-12).sqrt()  # or (x + 1e-12) ** p"
+)
+_MASKED = (
+    "A row with every entry masked has no softmax, even if it is never used. Mask with a finite "
+    "number:\n    scores.masked_fill(mask, torch.finfo(scores.dtype).min)"
+)
+_CURES = {
+    name: cure
+    for cure, names in {
+        _NORM: "norm vector_norm linalg_norm linalg_vector_norm normalize cdist dist hypot std",
+        _ROOT: "sqrt rsqrt pow",
+        _MASKED: "softmax log_softmax logsumexp multi_head_attention_forward",
+        "Keep its argument above zero:\n    x.clamp_min(1e-12).log()": "log log2 log10 xlogy",
+        "Keep the divisor away from zero:\n    a / (b + 1e-12)": "div truediv rdiv reciprocal",
+        "Keep its argument inside:\n    x.clamp(-1 + 1e-6, 1 - 1e-6)": "acos asin atanh arccos",
+        "Subtract the largest entry first, or use `logsumexp` or `softplus`.": "exp",
+    }.items()
+    for name in names.split()
+}
+_GUARD_BRANCH = (
+    "Give the unused branch a harmless argument:\n"
+    "    safe = torch.where(condition, x, 1.0)\n"
+    "    torch.where(condition, f(safe), other)"
+)
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    return all(bool(x.detach().to_dense().isfinite().all()) for x in tensors)
+
+
+def non_finite(subject: Subject) -> Finding:
+    with Evaluation(subject) as run:
+        run.kernels.notes_non_finite = True
+        run.forward()
+        in_loss = not all_finite([run.loss])
+        spoilt = (
+            [run.loss] if in_loss else [g for g in run.backward().values() if not all_finite([g])]
+        )
+        trail = upstream(run.writers(spoilt), _is_bad)
+    result = "The loss" if in_loss else "The gradient"
+    bad = [step for step in run.steps if step in trail and _is_bad(step)]
+    # An infinity that was asked for, as in a mask, comes before any fault.
+    made = [step for step in bad if _spoils(step)]
+    if not made:
+        cause = f"{result} is not finite, and no operator in it made it so."
+        return wording.finding(run, "non_finite", run.places.start, cause, "Check its data.")
+    step = made[0]
+    call, value = step.call, "NaN" if step.nan else "infinity"
+    subject_of = wording.subject_of(run, call)
+    if any(parent.name == "input" and _is_bad(parent) for parent in step.parents):
+        cause = f"{result} is not finite. A tensor that {subject_of} reads holds {value} already."
+        cure = "Look at the data and the weights:\n    assert x.isfinite().all()"
+        return wording.finding(run, "non_finite", call, cause, cure)
+    part = f"its derivative of order {step.order}" if step.order else "its value (order 0)"
+    cause = f"{result} is not finite. The first {value} comes from {subject_of}, in {part}."
+    if branch := _discarding_where(run, step):
+        cause += (
+            f" `where` at {branch.call.location} drops that branch's value, not its derivative."
+        )
+        return wording.finding(run, "non_finite", call, cause, _GUARD_BRANCH)
+    return wording.finding(
+        run, "non_finite", call, cause, _CURES.get(call.name) or wording.mend(call)
+    )
+
+
+def _is_bad(step: Step) -> bool:
+    return step.nan or step.infinite
+
+
+def _spoils(step: Step) -> bool:
+    if step.nan:
+        return True
+    asked = step.name.rstrip("_") in ("masked_fill", "fill", "where", "constant_pad_nd")
+    return bool(step.parents) and not asked and not any(map(_is_bad, step.parents))
+
+
+def _discarding_where(run: Evaluation, origin: Step) -> Step | None:
+    """A `where` that hides a bad value of the call that `origin` belongs to."""
+    spoilt = {step for step in run.steps if step.call is origin.call and not step.order}
+    for step in run.steps:
+        if not step.order and any(parent in spoilt for parent in step.parents):
+            if step.name == "where" and not _is_bad(step):
+                return step
+            if _is_bad(step):
+                spoilt.add(step)
+    return None

@@ -1,0 +1,108 @@
+"""`vanishing_derivative`: a derivative in the loss that is zero whatever the weights."""
+
+from collections.abc import Callable
+
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.slopes import move
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import Derivative, Step, passes_change, upstream
+from gradgrad._torch.functorch import unwrapped
+
+_HIGHER_OPERATORS = ("hessian", "laplacian", "partials", "taylor", "hvp")
+_PIECEWISE_LINEAR = (
+    "relu",
+    "leaky_relu",
+    "prelu",
+    "rrelu",
+    "relu6",
+    "hardtanh",
+    "threshold",
+    "abs",
+)
+
+
+def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
+    """A function that gives the findings, to be called once `run` is over."""
+    suspects = {key: found for key in _zeros(run) if (found := _finding(run, *key))}
+    subject, weights = run.subject, run.weights
+
+    def confirmed() -> list[Finding]:
+        if not suspects:
+            return []
+        # A layer that starts at zero gives zeros too, but only until the first step.
+        with Evaluation(subject, wide=True) as moved:
+            move(moved, weights, seed=0, distance=0.1)
+            moved.forward()
+            return [suspects[key] for key in _zeros(moved) if key in suspects]
+
+    return confirmed
+
+
+def _zeros(run: Evaluation) -> list[tuple[int, int]]:
+    """The results that are all zeros, as (derivative, result)."""
+    found = []
+    for i, taken in enumerate(run.calls.derivatives):
+        zero = [x is None or not unwrapped(x).detach().to_dense().any() for x in taken.results]
+        # Autograd is often asked for several gradients at once, of which some are truly zero.
+        if not taken.internal and (taken.operator or all(zero)):
+            found += [(i, j) for j, is_zero in enumerate(zero) if is_zero]
+    return found
+
+
+def _finding(run: Evaluation, index: int, position: int) -> Finding | None:
+    derivatives = run.calls.derivatives
+    taken, result = derivatives[index], derivatives[index].results[position]
+    if result is not None and (not result.numel() or run.kernels.writer(result) not in run.used):
+        return None
+    earlier = [other for other in derivatives[:index] if not other.internal]
+    if taken.operator in _HIGHER_OPERATORS:
+        own = run.steps[earlier[-1].end if earlier else 0 : taken.end]
+        sources = upstream(own, passes_change)
+    else:
+        sources = upstream(run.writers(taken.outputs), passes_change)
+    if sources.isdisjoint(run.weight_steps):
+        return None
+    if taken.inputs and _is_apart(run, taken):
+        return wording.finding(
+            run,
+            "vanishing_derivative",
+            taken.call,
+            "This derivative is zero because the output was not computed from the tensor that it "
+            "is by. A slice taken apart from the forward pass is another tensor.",
+            "Differentiate by the model's whole input, and slice the result:",
+            "    u_x = torch.autograd.grad(u.sum(), xt, create_graph=True)[0][:, :1]",
+        )
+    repeated = any(not sources.isdisjoint(run.writers(other.results)) for other in earlier)
+    if not repeated and taken.operator not in _HIGHER_OPERATORS:
+        return None
+    return _flat_model(run, taken, sources)
+
+
+def _is_apart(run: Evaluation, taken: Derivative) -> bool:
+    """Whether the results are zeros that `materialize_grads` put in place of nothing."""
+    results = run.writers(taken.results)
+    return (
+        bool(results)
+        and all(not step.order and not step.parents for step in results)
+        and any(x.grad_fn is not None for x in taken.inputs)
+    )
+
+
+def _flat_model(run: Evaluation, taken: Derivative, sources: set[Step]) -> Finding:
+    calls = (step.call for step in run.steps if step in sources)
+    kink = next((call for call in calls if call.name in _PIECEWISE_LINEAR), None)
+    why = (
+        f"With {wording.subject_of(run, kink)}, at {kink.location}, the model is piecewise linear."
+        if kink
+        else "The model is a polynomial of too low a degree in that input."
+    )
+    return wording.finding(
+        run,
+        "vanishing_derivative",
+        taken.call,
+        "This higher derivative is zero at every point whatever the weights, so its term teaches "
+        f"nothing. {why}",
+        "Use a smooth activation:",
+        "    nn.Tanh()  # or nn.SiLU(), nn.GELU(), nn.Softplus()",
+    )

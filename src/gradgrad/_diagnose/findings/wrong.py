@@ -1,0 +1,123 @@
+"""`wrong_derivative`: the gradient disagrees with finite differences."""
+
+from torch import Tensor
+
+from gradgrad._core.registry import TWINS
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.slopes import COARSE, FINE, Fault, Scale, Slopes
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import upstream
+from gradgrad._diagnose.watch.shadow import Diverged
+from gradgrad._diagnose.watch.subject import Subject
+
+_DIRECTIONS = 3
+# These differ from finite differences on purpose, or only at a kink.
+_BY_CONVENTION = frozenset(
+    {
+        *("embedding", "embedding_bag", "gumbel_softmax"),
+        *("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"),
+        *("standard_gamma", "sample_dirichlet", "normal"),
+        *("relu", "leaky_relu", "hardtanh", "abs", "clamp", "clip", "clamp_min", "clamp_max"),
+        *("max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk", "median"),
+    }
+)
+
+
+def wrong_derivatives(
+    subject: Subject, weights: list[Tensor], *, by_points_too: bool
+) -> tuple[list[Finding], str]:
+    """The findings, and a note on how the comparison went."""
+    entries = sum(x.numel() for x in weights)
+    what = f"gradient of {entries:,} weight{'s' * (entries != 1)}"
+    try:
+        slopes = Slopes(subject, weights)
+        slopes.measure()
+        seeds = [seed for seed in range(_DIRECTIONS) if not slopes.agree(seed, FINE)]
+        findings = next(filter(None, (_traced(slopes, seed) for seed in seeds[:2])), [])
+        if not findings and len(seeds) == _DIRECTIONS and slopes.has_custom_functions:
+            seeds = [seed for seed in seeds if not slopes.agree(seed, COARSE)]
+        if by_points_too and not findings:
+            findings = _traced(Slopes(subject, weights, points=True), 0, only_taken=True)
+    except Diverged:
+        return [], (
+            f"The {what} was not compared with finite differences, since the loss takes another "
+            "path each time it runs. Pass it the batch, and keep counters outside it."
+        )
+    if findings:
+        return findings, f"The {what} was compared with float64 finite differences."
+    if len(seeds) < _DIRECTIONS:
+        return [], f"The {what} agrees with float64 finite differences."
+    return [], (
+        f"Finite differences could not confirm the {what}, though no operator is at fault. That "
+        "is usual exactly at a kink, with a gradient hook or a `padding_idx`, and where the loss "
+        "changes from one call to the next."
+    )
+
+
+def _traced(slopes: Slopes, seed: int, *, only_taken: bool = False) -> list[Finding]:
+    findings = _at_scale(slopes, seed, FINE, only_taken)
+    if findings or not slopes.has_custom_functions:
+        return findings
+    # What a custom Function computes out of sight may be too coarse for the fine step.
+    return _at_scale(slopes, seed, COARSE, only_taken)
+
+
+def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list[Finding]:
+    faults, run = slopes.faults(seed, scale)
+    taken = {(step.call, step.order) for step in run.steps[: run.forward_steps]}
+    found = []
+    for fault in filter(None, (_cause(run, fault) for fault in faults)):
+        call = fault.call
+        if only_taken and (call, fault.order) not in taken:
+            continue
+        unseen = call.is_custom and fault.order == 1
+        if not unseen if scale is FINE else (call.is_custom or call.func in TWINS):
+            found.append(fault)
+    # The first call at fault comes first.
+    first = {step.call: i for i, step in reversed(list(enumerate(run.steps)))}
+    found.sort(key=lambda fault: first.get(fault.call, 0))
+    return [_finding(run, fault) for fault in found]
+
+
+def _cause(run: Evaluation, fault: Fault) -> Fault | None:
+    """The fault, moved to where it began. None if it is no fault.
+
+    A sound call loses slope too if it is given a value that moves but has no graph. Either a
+    custom Function's backward lost that graph, or the user cut it on purpose.
+    """
+    call = fault.call
+    if call.name in _BY_CONVENTION:
+        return None
+    if not fault.cut:
+        return fault
+    before = upstream(fault.cut, lambda step: not (step.tracked or step.stopped))
+    for step in run.steps:
+        if step in before and step.call.is_custom and step.order and not step.tracked:
+            return fault._replace(call=step.call, order=step.order + 1)
+    return None
+
+
+def _finding(run: Evaluation, fault: Fault) -> Finding:
+    call, order, error, _ = fault
+    subject = wording.subject_of(run, call)
+    if call.is_custom and order > 1 and wording.leaves_autograd(call.func):
+        return wording.opaque_backward(run, call)
+    cause = (
+        f"The derivative of order {order} of {subject} is wrong: it is {error:.2%} off finite "
+        "differences along a random direction."
+    )
+    if not call.is_custom:
+        return wording.finding(run, "wrong_derivative", call, cause, wording.mend(call))
+    if order > 1:
+        hint = (
+            "Autograd takes any value that `forward` computed and saved, other than an input or an "
+            "output, for a constant. " + wording.use_register(call.func)
+        )
+    else:
+        hint = (
+            "Its `backward` is not the derivative of its `forward`. If that is meant, as in a "
+            "straight-through estimator, say so with a stop-gradient:\n"
+            "    y = x + (f(x) - x).detach()"
+        )
+    return wording.finding(run, "wrong_derivative", call, cause, hint)

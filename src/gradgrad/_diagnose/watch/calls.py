@@ -1,0 +1,192 @@
+"""The watcher above autograd, which sees what the user asked for."""
+
+import sys
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradgrad._core.boundary import run_operator
+from gradgrad._core.location import Location, is_user_file
+from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
+from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export
+from gradgrad._diagnose.watch.steps import Steps
+from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._torch.dispatch import has_memory
+from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.pytree import tensors_in
+
+_DETACHES = frozenset({"detach", "data"})
+_EXPORTS = frozenset({"numpy", "array", "tolist"})
+_REWRAPS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_ARITHMETIC = frozenset(
+    {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "truediv", "rdiv", "dist"}
+)
+# The relative change to an export that shows whether anything comes back from it.
+_JOLT = 1e-4
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, steps: Steps, places: Places, undo: Undo) -> None:
+        super().__init__()
+        self.jolted: Location | None = None
+        self.on_new_leaf: Callable[[Tensor], None] | None = None
+
+        self.derivatives: list[Derivative] = []
+        self.exports: list[Export] = []
+        self.broadcasts: list[Broadcast] = []
+
+        self._steps, self._places, self._undo = steps, places, undo
+        self._summands = WeakIdKeyDictionary()
+        self._axis_added = WeakIdKeyDictionary()
+
+    def operator_returned(self, name: str, result: Any) -> None:
+        if name != "compile" and not in_custom_forward():
+            last = self.derivatives[-1] if self.derivatives else None
+            outputs = last.outputs if last is not None and last.internal else []
+            call = self._places.call(f"gg.{name}")
+            self._finish(Derivative(call, outputs, [], operator=name), tensors_in(result))
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, steps = kwargs or {}, self._steps
+        name = _name(func)
+        call = self._places.call(name, func)
+        inputs = tensors_in((args, kwargs))
+        with steps.paused():
+            for x in inputs:
+                if torch.nn.parameter.is_lazy(x):
+                    raise ValueError("check met a lazy module. Call the model once, then check it.")
+                steps.meet(unwrapped(x), call)
+            if kwargs.get("generator") is not None:
+                self._undo.generator(kwargs["generator"])
+        outer = steps.call, steps.dropping, steps.stopping
+        steps.call = call
+        try:
+            if in_custom_forward():
+                return func(*args, **kwargs)
+            if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+                return self._differentiate(call, args, kwargs)
+            return self._evaluate(call, args, kwargs, inputs)
+        finally:
+            steps.claim_nodes(call, 0)
+            steps.call, steps.dropping, steps.stopping = outer
+
+    def _differentiate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outputs, internal = tensors_in(args[0]), _made_by_operator()
+        derivative = Derivative(call, outputs, tensors_in(args[1:2]), internal=internal)
+        derivative.summands = [self._summands.get(y, y) for y in outputs]
+        self.derivatives.append(derivative)
+        if not kwargs.get("create_graph"):
+            meant = internal or not torch.is_grad_enabled()
+            self._steps.stopping, self._steps.dropping = meant, None if meant else call
+        gradients = call.func(*args, **kwargs)
+        self.derivatives.remove(derivative)
+        self._finish(derivative, list(gradients) if isinstance(gradients, tuple) else [])
+        return gradients
+
+    def _finish(self, derivative: Derivative, results: list[Any]) -> None:
+        derivative.results, derivative.end = results, len(self._steps.steps)
+        self.derivatives.append(derivative)
+
+    def _evaluate(
+        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]
+    ) -> Any:
+        name, steps = call.name, self._steps
+        if name in _EXPORTS and inputs[0].is_floating_point() and torch.is_grad_enabled():
+            self.exports.append(Export(call, steps.writer(inputs[0])))
+            if call.location == self.jolted:
+                with steps.paused():
+                    args = (inputs[0] + _JOLT * inputs[0].sin().abs().add(0.1), *args[1:])
+        elif name in _REWRAPS and (data := args[-1:]) and isinstance(data[0], list | tuple):
+            steps.dropping = call if any(x.requires_grad for x in tensors_in(data)) else None
+        elif name in _ARITHMETIC or name.endswith("_loss"):
+            self._note_broadcast(call, inputs)
+        becomes_leaf = name == "requires_grad" and not inputs[0].requires_grad
+
+        result = call.func(*args, **kwargs)
+
+        if name == "unpack_dual" and not _made_by_operator():
+            self._finish(Derivative(call, [result[0]], []), [result[1]])
+        if becomes_leaf and inputs[0].requires_grad and self.on_new_leaf:
+            self.on_new_leaf(inputs[0])
+        if not isinstance(result, Tensor) or not inputs or any(result is x for x in inputs):
+            return result
+        if name != "grad":
+            steps.adopt(unwrapped(result))
+        self._note_axes(call, kwargs, inputs[0], result)
+        return self._stopped(call, result) if _is_stop(name, args, inputs[0], result) else result
+
+    def _stopped(self, call: Call, result: Tensor) -> Tensor:
+        steps = self._steps
+        if steps.constants is None:
+            steps.stop(result, call)
+            return result
+        # A constant needs memory of its own, since the tensor that it came from goes on moving.
+        steps.stopping = True
+        with torch.no_grad():
+            constant = result.clone()
+        return (
+            constant.requires_grad_()
+            if call.name in _REWRAPS and result.requires_grad
+            else constant
+        )
+
+    def _note_axes(self, call: Call, kwargs: dict[str, Any], x: Tensor, result: Tensor) -> None:
+        if result.is_nested:
+            return
+        if call.name == "sum" and result.dim() == 0:
+            self._summands[result] = x
+        if result.shape[1:] == (1,):
+            if x.dim() == 1 or kwargs.get("keepdim") or call.name in ("view", "reshape"):
+                self._axis_added[result] = call.location
+            elif x.shape == result.shape and x in self._axis_added and call.name != "linear":
+                self._axis_added[result] = self._axis_added[x]
+
+    def _note_broadcast(self, call: Call, inputs: list[Tensor]) -> None:
+        if len(inputs) < 2 or any(x.is_nested for x in inputs):
+            return
+        vector, column = sorted(inputs[:2], key=Tensor.dim)
+        if vector.dim() == 1 and column.shape == (len(vector), 1) and len(vector) > 1:
+            sources = self._steps.writer(column), self._steps.writer(vector)
+            added = self._axis_added.get(column)
+            self.broadcasts.append(Broadcast(call, len(vector), *sources, added))
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", "")
+        return attribute if name == "__get__" or attribute == "requires_grad" else "set"
+    return name if name == "detach_" else name.strip("_")
+
+
+def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> bool:
+    """Whether the call asks for a constant that no kernel under `no_grad` has made."""
+    plain = unwrapped(result)
+    if not (result.is_floating_point() or result.is_complex()) or not has_memory(plain):
+        return False
+    if name in _DETACHES or (name in ("tensor", "new_tensor") and isinstance(args[-1], Tensor)):
+        return True
+    return (
+        not torch.is_grad_enabled()
+        and name != "grad"
+        and x.requires_grad
+        and has_memory(unwrapped(x))
+        and plain.untyped_storage() is unwrapped(x).untyped_storage()
+    )
+
+
+def _made_by_operator() -> bool:
+    frames = frames_from(sys._getframe())
+    inner = takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
+    return any(frame.f_code is run_operator.__code__ for frame in inner)

@@ -1,0 +1,105 @@
+"""Where a call is made: on which line, in which module, inside which custom Function."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from gradgrad._core.location import Location, is_user_file, user_location
+from gradgrad._diagnose.watch.record import Call
+from gradgrad._torch.functorch import inside_custom_function
+
+
+class Places:
+    def __init__(self, start: Location) -> None:
+        # Stands for the loss as a whole, and for whatever happened before it.
+        self.start = self.last = Call("the loss", start)
+        self._modules: list[nn.Module] = []
+        self._applying: tuple[FrameType, Call] | None = None
+        self._renamed: dict[tuple[Call, type], Call] = {}
+
+    def call(self, name: str, func: Any = None) -> Call:
+        """The call being made now. All the work of a custom Function's forward is one call."""
+        if in_custom_forward() and (frame := self._outermost_forward()) is not None:
+            if self._applying is None or self._applying[0] is not frame:
+                custom = self._forwards[frame.f_code]
+                call = Call(custom.__name__, _caller(frame), tuple(self._modules), custom)
+                self._applying = frame, call
+            return self._applying[1]
+        self.last = Call(name, user_location(), tuple(self._modules), func)
+        return self.last
+
+    def renamed(self, call: Call, custom: type) -> Call:
+        other = Call(custom.__name__, call.location, call.modules, custom)
+        return self._renamed.setdefault((call, custom), other)
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, args: Any) -> None:
+            if threading.get_ident() == thread:
+                self._modules.append(module)
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() == thread and self._modules[-1:] == [module]:
+                self._modules.pop()
+
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                self._applying = None
+
+    def _outermost_forward(self) -> FrameType | None:
+        frames = [frame for frame in frames_from(sys._getframe()) if frame.f_code in self._forwards]
+        return frames[-1] if frames else None
+
+    @cached_property
+    def _forwards(self) -> dict[CodeType, type]:
+        found = {}
+        classes: list[Any] = torch.autograd.Function.__subclasses__()
+        for custom in classes:
+            classes += custom.__subclasses__()
+            code = getattr(inspect.unwrap(custom.forward), "__code__", None)
+            if code is not None and is_user_file(code.co_filename):
+                found.setdefault(code, custom)
+        return found
+
+
+def in_custom_forward() -> bool:
+    return inside_custom_function() and not torch.is_inference_mode_enabled()
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def definition(fn: Any) -> Location | None:
+    """Where the user defined a function or a module's `forward`."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    fn = inspect.unwrap(fn.forward if isinstance(fn, nn.Module) else fn)
+    code = getattr(fn, "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return None
+    return Location(code.co_filename, code.co_firstlineno)
+
+
+def _caller(frame: FrameType) -> Location:
+    callers = (f for f in frames_from(frame.f_back) if is_user_file(f.f_code.co_filename))
+    caller = next(callers, frame)
+    return Location(caller.f_code.co_filename, caller.f_lineno)

@@ -1,0 +1,114 @@
+"""What an evaluation did, and how values flowed through it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradgrad._core.location import Location
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of a torch function, or of a custom Function's `apply`."""
+
+    name: str
+    location: Location
+    modules: tuple[nn.Module, ...] = ()
+    func: Any = None
+
+    @property
+    def is_custom(self) -> bool:
+        return isinstance(self.func, type)
+
+
+@dataclass(eq=False)
+class Step:
+    """A kernel that ran, or a value that came from outside.
+
+    At `order` 0 it computes the result of `call`, and at order k the k-th derivative of that.
+    """
+
+    name: str
+    call: Call
+    order: int = 0
+    shape: tuple[int, ...] = ()
+    parents: list["Step"] = field(default_factory=list)
+    # The parents whose values came through a tensor that does not require grad.
+    loose: list["Step"] = field(default_factory=list)
+    tracked: bool = False
+    # The user asked for a constant: by `detach`, or under `no_grad`.
+    stopped: bool = False
+    # The result is piecewise constant, like a comparison.
+    flat: bool = False
+    # The call that lost this value's graph without being asked to.
+    dropped_by: Call | None = None
+    nan: bool = False
+    infinite: bool = False
+
+
+@dataclass(eq=False)
+class Derivative:
+    """A derivative taken inside the loss, by autograd or by the gradgrad operator `operator`."""
+
+    call: Call
+    outputs: list[Tensor]
+    inputs: list[Tensor]
+    results: list[Tensor | None] = field(default_factory=list)
+    operator: str = ""
+    # One of the passes that a gradgrad operator makes on its own account.
+    internal: bool = False
+    # The outputs before any `.sum()`.
+    summands: list[Tensor] = field(default_factory=list)
+    # How many steps had run when it ended.
+    end: int = 0
+
+
+@dataclass(eq=False)
+class Export:
+    """A tensor that left for NumPy or a list."""
+
+    call: Call
+    source: Step
+
+
+@dataclass(eq=False)
+class Broadcast:
+    """A call that met a column `(N, 1)` with a vector `(N,)`."""
+
+    call: Call
+    rows: int
+    column: Step
+    vector: Step
+    # Where the column got its axis, if the user added it.
+    axis_added: Location | None
+
+
+def passes_change(step: Step) -> bool:
+    """Whether a small change in a parent of `step` is meant to show in its value."""
+    return not (step.stopped or step.flat)
+
+
+def upstream(ends: Iterable[Step], through: Callable[[Step], bool] | None = None) -> set[Step]:
+    """`ends` and all that they were computed from, by way of steps that satisfy `through`."""
+    found = set(ends)
+    waiting = list(found)
+    while waiting:
+        step = waiting.pop()
+        if through is None or through(step):
+            fresh = [parent for parent in step.parents if parent not in found]
+            found.update(fresh)
+            waiting += fresh
+    return found
+
+
+def downstream(
+    steps: Iterable[Step], starts: Iterable[Step], through: Callable[[Step], bool] = passes_change
+) -> set[Step]:
+    """`starts` and all that was computed from them, by way of steps that satisfy `through`."""
+    found = set(starts)
+    for step in steps:
+        if not found.isdisjoint(step.parents) and through(step):
+            found.add(step)
+    return found

@@ -1,0 +1,268 @@
+"""The watcher below autograd, which sees every kernel of every pass."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradgrad._diagnose.watch.places import Places, in_custom_forward
+from gradgrad._diagnose.watch.record import Call, Step
+from gradgrad._diagnose.watch.shadow import Constants, Shadows
+from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._torch import dispatch
+from gradgrad._torch.engine import function_class
+from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.history import clock, recorded_at
+from gradgrad._torch.interception import without_function_modes
+
+_FLAT = frozenset({"sign", "sgn", "floor", "ceil", "round", "trunc", "heaviside", "bernoulli"})
+
+
+class Steps(dispatch.KernelMode):
+    """Records each kernel as a `Step`. With `shadows`, runs it in float64 too."""
+
+    def __init__(self, places: Places, undo: Undo) -> None:
+        super().__init__()
+        self.shadows: Shadows | None = None
+        self.constants: Constants | None = None
+        # Called with each tensor that requires grad, as a kernel reads it.
+        self.on_read: Callable[[Tensor], None] | None = None
+        # Called with a step's index, and a place in its `loose` with the tensor there.
+        self.on_loose: Callable[[int, int, Tensor], None] | None = None
+        self.notes_non_finite = False
+
+        self.steps: list[Step] = []
+        # Tensors from before the evaluation that require grad, each with the first call to read it.
+        self.outside: dict[Tensor, Call] = {}
+        # What came in from NumPy or from Python's numbers.
+        self.imports: list[tuple[Step, Tensor]] = []
+
+        # The watcher of calls keeps these up to date.
+        self.call: Call | None = None
+        self.dropping: Call | None = None
+        self.stopping = False
+
+        self._places, self._undo = places, undo
+        self._paused = False
+        self._writers: WeakKeyDictionary[UntypedStorage, Step] = WeakKeyDictionary()
+        self._older: dict[int, UntypedStorage] = {}
+        self._made = WeakIdKeyDictionary()
+        # For a detached tensor: the writer of the memory that it shares, and the stop.
+        self._stops = WeakIdKeyDictionary()
+        # Nodes numbered from `_bounds[i]` to below `_bounds[i + 1]` were made by `_makers[i]`.
+        self._bounds = [clock()]
+        self._makers: list[tuple[Call, int]] = []
+        self._exposed: dict[Call, list[Step]] = {}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the watchers' own use of tensors."""
+        before, self._paused = self._paused, True
+        try:
+            with without_function_modes(), torch.no_grad():
+                yield
+        finally:
+            self._paused = before
+
+    def writer(self, tensor: Tensor) -> Step:
+        """The step that gave `tensor` its value."""
+        tensor = unwrapped(tensor)
+        if not dispatch.has_memory(tensor):
+            return self._made.get(tensor) or Step("input", self._places.start)
+        storage = tensor.untyped_storage()
+        if (step := self._writers.get(storage)) is None:
+            self._older[id(storage)] = storage
+            step = Step("input", self._places.start, shape=tuple(tensor.shape))
+            self._writers[storage] = step
+            self._note_non_finite(step, [tensor])
+        stop = self._stops.get(tensor)
+        return stop[1] if stop is not None and stop[0] is step else step
+
+    def meet(self, tensor: Tensor, call: Call) -> None:
+        """Note `tensor` if it is older than this evaluation."""
+        if tensor not in self._made:
+            self._made[tensor] = None
+            if not dispatch.has_memory(tensor) or self._is_older(tensor):
+                self._undo.tensor(tensor)
+                if tensor.requires_grad:
+                    self.outside[tensor] = call
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Note that this evaluation made `tensor`, though it may share older memory."""
+        self._made.setdefault(tensor, None)
+
+    def stop(self, tensor: Tensor, call: Call) -> None:
+        """From here on, `tensor` and its views are constants, unlike others that share memory."""
+        source = self.writer(tensor)
+        step = Step("detach", call, shape=source.shape, parents=[source], stopped=True)
+        self.steps.append(step)
+        tensor = unwrapped(tensor)
+        if dispatch.has_memory(tensor):
+            self._stops[tensor] = self._writers[tensor.untyped_storage()], step
+
+    def move(self, tensor: Tensor, change: Tensor) -> None:
+        assert self.shadows is not None
+        self._protect(tensor)
+        self.shadows.write(tensor.data, self.shadows.read(tensor.data) + change)
+
+    def claim_nodes(self, call: Call, order: int) -> None:
+        """The autograd nodes made since the last claim are the work of `call`."""
+        if (number := clock()) > self._bounds[-1]:
+            self._bounds.append(number)
+            self._makers.append((call, order))
+
+    def maker(self, node: Node) -> tuple[Call, int] | None:
+        """The call whose derivative `node` computes, and that derivative's order."""
+        index = bisect_right(self._bounds, recorded_at(node)) - 1
+        if not 0 <= index < len(self._makers):
+            return None
+        call, order = self._makers[index]
+        custom = function_class(node)
+        if custom is not None and order == 0 and not call.is_custom:
+            # Its forward ran no kernel, so the next call claimed it.
+            call = self._places.renamed(call, custom)
+        return call, order + 1
+
+    def __torch_dispatch__(
+        self,
+        kernel: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or not hasattr(kernel, "is_view"):
+            return kernel(*args, **kwargs)
+        with without_function_modes():
+            return self._watch(kernel, args, kwargs)
+
+    def _watch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = dispatch.kernel_name(kernel)
+        call, order = self._site(name)
+        self.claim_nodes(call, order)
+        inputs = _tensors((*args, *kwargs.values()))
+        if name == "lift_fresh":
+            self._import(inputs[0], call, order)
+        for x in inputs:
+            self.meet(x, call)
+        # Asking a view for its node is safe only where autograd has just done so.
+        if self.on_read and (in_custom_forward() or (torch.is_grad_enabled() and name != "detach")):
+            for x in inputs:
+                if x.requires_grad:
+                    self.on_read(x)
+        if dispatch.only_views(kernel):
+            return self._view(kernel(*args, **kwargs), name, call, inputs)
+
+        written, statistics = dispatch.changed_by(kernel, args, kwargs)
+        for x in (*written, *statistics):
+            self._protect(x)
+        # These read nothing but the sizes of their tensors.
+        read = [] if name.endswith("_like") or name.startswith("new_") else inputs
+        step = self._step(name, call, order, read)
+        if self.shadows is None or not read:
+            result = kernel(*args, **kwargs)
+        else:
+            result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics)
+        outputs = list(dict.fromkeys((*_tensors([result]), *written)))
+        self._note_outputs(step, outputs)
+        if self.constants is None or not read:
+            return result
+        if isinstance(result, float):
+            return result if call.is_custom or order else self.constants.hold(result)
+        if step.stopped or step.dropped_by:
+            self._hold(outputs)
+        return result
+
+    def _site(self, name: str) -> tuple[Call, int]:
+        if (node := dispatch.running_node()) is not None:
+            return self.maker(node) or (self._places.start, 1)
+        return self.call or self._places.call(name), 0
+
+    def _step(self, name: str, call: Call, order: int, read: list[Tensor]) -> Step:
+        step = Step(name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in _FLAT)
+        enabled = torch.is_grad_enabled()
+        for x in read:
+            step.parents.append(self.writer(x))
+            if not x.requires_grad:
+                step.loose.append(step.parents[-1])
+        step.tracked = enabled and len(step.loose) < len(read)
+        # A custom Function, or a pass without a graph, has gradients off without the user's word.
+        unasked = call.is_custom or self.dropping is not None or in_custom_forward()
+        step.stopped = self.stopping or not (enabled or unasked)
+        if self.on_loose and step.tracked:
+            for position, x in enumerate(x for x in read if not x.requires_grad):
+                self.on_loose(len(self.steps), position, x)
+        self.steps.append(step)
+        return step
+
+    def _note_outputs(self, step: Step, outputs: list[Tensor]) -> None:
+        inexact = [y for y in outputs if y.is_floating_point() or y.is_complex()]
+        step.flat |= not inexact
+        step.shape = tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else ()
+        for y in outputs:
+            if dispatch.has_memory(y):
+                self._writers[y.untyped_storage()] = step
+                self.adopt(y)
+            else:
+                self._made[y] = step
+        self._note_non_finite(step, inexact)
+
+    def _note_non_finite(self, step: Step, tensors: list[Tensor]) -> None:
+        if self.notes_non_finite and "empty" not in step.name:
+            with self.paused():
+                step.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
+                step.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
+
+    def _view(self, result: Any, name: str, call: Call, inputs: list[Tensor]) -> Any:
+        stop = self._stops.get(inputs[0]) if inputs else None
+        for y in _tensors([result]):
+            self.adopt(y)
+            if stop is not None:
+                self._stops[y] = stop
+        if name == "detach" and call.is_custom:
+            # `.numpy()` shows here as a detach.
+            self._exposed.setdefault(call, []).append(self.writer(inputs[0]))
+        return result
+
+    def _import(self, tensor: Tensor, call: Call, order: int) -> None:
+        step = Step("import", call, order, parents=list(self._exposed.get(call, ())))
+        step.dropped_by = self.dropping
+        self.steps.append(step)
+        self._note_outputs(step, [tensor])
+        # It may share its memory with an older array.
+        self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        if not step.flat and not call.is_custom:
+            self.imports.append((step, tensor))
+        if self.constants is not None and step.dropped_by:
+            self._hold([tensor])
+
+    def _hold(self, outputs: list[Tensor]) -> None:
+        assert self.shadows is not None and self.constants is not None
+        for y in outputs:
+            # A weight that the loss clips in place has to keep the move that is being tried.
+            if (y.is_floating_point() or y.is_complex()) and y not in self.outside:
+                self.shadows.write(y, self.constants.hold(self.shadows.read(y)))
+
+    def _is_older(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        return storage not in self._writers or id(storage) in self._older
+
+    def _protect(self, tensor: Tensor) -> None:
+        if dispatch.has_memory(tensor) and self._is_older(tensor):
+            self._undo.memory(tensor.untyped_storage())
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found

@@ -1,0 +1,108 @@
+"""Puts back whatever an evaluation changed: tensors, modules and random generators."""
+
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgrad._torch.dispatch import has_memory, set_version, version
+
+
+class Undo:
+    """Each method saves the state of an object that it has not met before."""
+
+    def __init__(self) -> None:
+        self._met: dict[int, Any] = {}
+        self._actions: list[Callable[[], Any]] = []
+        for generator in (torch.default_generator, random, _numpy_random()):
+            if generator is not None:
+                self.generator(generator)
+        if (accelerator := torch.accelerator.current_accelerator(True)) is not None:
+            kind = torch.get_device_module(accelerator)
+            if getattr(kind, "is_initialized", lambda: True)():
+                for i in range(kind.device_count()):
+                    self._actions.append(partial(kind.set_rng_state, kind.get_rng_state(i), i))
+
+    def run(self) -> None:
+        while self._actions:
+            self._actions.pop()()
+        self._met.clear()
+
+    def generator(self, generator: Any) -> None:
+        """One of PyTorch's, Python's or NumPy's."""
+        if not self._is_new(generator):
+            return
+        if hasattr(bits := getattr(generator, "bit_generator", None), "state"):
+            self._actions.append(partial(setattr, bits, "state", bits.state))
+        elif hasattr(generator, "getstate"):
+            self._actions.append(partial(generator.setstate, generator.getstate()))
+        else:
+            self._actions.append(partial(generator.set_state, generator.get_state()))
+
+    def memory(self, storage: torch.UntypedStorage) -> None:
+        if self._is_new(storage):
+            self._actions.append(partial(_refill, storage, storage.clone()))
+
+    def tensor(self, tensor: Tensor) -> None:
+        """All but its values, which `memory` saves only if they are written."""
+        if not self._is_new(tensor) or (number := version(tensor)) is None:
+            return
+        self._actions.append(lambda: version(tensor) == number or set_version(tensor, number))
+        if tensor.is_leaf or tensor.retains_grad:
+            self._actions.append(partial(_reattach, tensor, tensor.requires_grad, tensor.grad))
+            if tensor.grad is not None:
+                self.tensor(tensor.grad)
+        if tensor.is_leaf and has_memory(tensor):
+            self._actions.append(partial(_rebind, tensor, tensor.data))
+
+    def module(self, root: nn.Module) -> None:
+        """Its attributes, and the tables and lists among them, such as that of its buffers.
+
+        This has to precede the loss, which may call a module with other weights swapped in.
+        """
+        for module in filter(self._is_new, root.modules()):
+            for held in (vars(module), *vars(module).values()):
+                if isinstance(held, dict):
+                    self._actions.append(partial(_restore_table, held, dict(held)))
+                elif isinstance(held, list):
+                    self._actions.append(partial(held.__setitem__, slice(None), list(held)))
+
+    def _is_new(self, thing: Any) -> bool:
+        new = id(thing) not in self._met
+        self._met[id(thing)] = thing
+        return new
+
+
+def _numpy_random() -> Any:
+    # NumPy imports it on first use, which may be inside the loss.
+    return getattr(sys.modules.get("numpy"), "random", None)
+
+
+def _refill(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() != saved.nbytes():
+        storage.resize_(saved.nbytes())
+    storage.copy_(saved)
+
+
+def _reattach(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+    if tensor.requires_grad != requires_grad:
+        # A buffer that took in a tensor with a graph is no longer a leaf.
+        (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
+    if tensor.grad is not grad:
+        tensor.grad = grad
+
+
+def _rebind(tensor: Tensor, data: Tensor) -> None:
+    if tensor.dtype != data.dtype or not tensor.is_set_to(data):
+        tensor.data = data
+
+
+def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    if table.keys() != saved.keys() or any(table[key] is not saved[key] for key in saved):
+        table.clear()
+        for key, value in saved.items():
+            table[key] = value
