@@ -1,6 +1,6 @@
 """Straight-line Python functions, written out so that a call pays for no interpreter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -14,9 +14,9 @@ class Code(str):
 
 
 class Source:
-    def __init__(self, symbols: Iterable[sympy.Symbol]) -> None:
-        self.symbols = list(symbols)
-        self.lines: list[str] = []
+    def __init__(self, symbols: Mapping[sympy.Symbol, int]) -> None:
+        self.symbols = dict(symbols)
+        self.lines: list[str] = [f"[{', '.join(map(str, symbols))}] = sizes"]
         self._globals: dict[str, Any] = {"torch": torch, **SIZE_FUNCTIONS}
 
     def name_of(self, thing: Any) -> Code:
@@ -43,7 +43,6 @@ class Source:
 
     def function(self, parameters: str) -> Callable[..., Any]:
         """The lines as a function. One of `parameters` must be `sizes`."""
-        lines = [f"{self.text(self.symbols)} = sizes", *self.lines]
-        body = "".join(f"    {line}\n" for line in lines)
+        body = "".join(f"    {line}\n" for line in self.lines)
         exec(compile(f"def run({parameters}):\n{body}", "<frozen gradgrad>", "exec"), self._globals)
         return self._globals.pop("run")

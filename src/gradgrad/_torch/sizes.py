@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 SIZE_FUNCTIONS: dict[str, Any] = {"math": math}
@@ -13,3 +14,9 @@ SIZE_FUNCTIONS: dict[str, Any] = {"math": math}
 @lru_cache(maxsize=4096)
 def size_source(size: sympy.Basic) -> str:
     return f"({PythonPrinter().doprint(size)})"
+
+
+def ceil_div(size: Any, divisor: int) -> Any:
+    if isinstance(size, int):
+        return -(-size // divisor)
+    return FloorDiv(size + divisor - 1, divisor)

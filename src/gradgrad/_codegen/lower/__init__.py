@@ -1,0 +1,1 @@
+"""From ATen operators to a handful of primitives over index spaces."""

@@ -1,0 +1,172 @@
+"""Orders the ops into regions, each one pass over its tiles, and calls to PyTorch between them."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradgrad._codegen.graph import Node, Size
+from gradgrad._codegen.lower.ops import Call, Carry, Map, Op, Source
+from gradgrad._codegen.schedule.tiling import NO_ROWS, Tiling, counts, is_native, stays_in_tile
+from gradgrad._codegen.sizes import Estimate
+
+# A step without rows beats a Python loop over PyTorch's kernels up to this many operations.
+_SCALAR_STEP = 40_000
+
+
+class NeedsPythonLoop(Exception):
+    """The rows of this loop's carries do not stay apart."""
+
+    def __init__(self, loop: Node) -> None:
+        self.loop = loop
+
+
+Unit = tuple[Op, ...]  # one op, or all that must run step by step in a loop, its carries first
+
+
+@dataclass(eq=False)
+class Region:
+    groups: Size
+    rows: Size
+    units: list[Unit]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for unit in self.units for op in unit]
+
+
+def _reachable(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
+    seen = set(starts)
+    stack = list(seen)
+    while stack:
+        new = set(neighbours(stack.pop())) - seen
+        seen |= new
+        stack += new
+    return seen
+
+
+def _in_order(ops: Iterable[Op]) -> list[Op]:
+    """By rank, except that operands go first. Carries count as having none."""
+    ordered: dict[Op, None] = {}
+    wanted = set(ops)
+    stack = sorted(wanted, key=lambda op: (not isinstance(op, Carry), op.rank), reverse=True)
+    while stack:
+        op = stack[-1]
+        missing = [n for n in op.needs() if n in wanted and n not in ordered]
+        if missing and not isinstance(op, Carry):
+            stack += missing
+        else:
+            ordered[stack.pop()] = None
+    return list(ordered)
+
+
+def _cycles(
+    users: Mapping[Op, list[Op]], tilings: dict[Op, Tiling], estimate: Estimate
+) -> list[Unit]:
+    loops: dict[Node, list[Op]] = defaultdict(list)
+    for op in users:
+        if isinstance(op, Carry):
+            loops[op.loop].append(op)
+    cycles = []
+    for loop, carries in loops.items():
+        members = _reachable(carries, users.__getitem__) & _reachable(
+            carries, lambda op: op.needs()
+        )
+        inner = [(op, read) for op in members for read in op.reads if read.base in members]
+        shared = len({counts(op, tilings[op]) for op in members}) == 1
+        if (
+            NO_ROWS in map(tilings.get, members)
+            or not shared
+            or not all(stays_in_tile(*use, tilings) for use in inner)
+        ):
+            if sum(estimate(*op.space[1:]) for op in members) > _SCALAR_STEP:
+                raise NeedsPythonLoop(loop)
+            tilings.update(dict.fromkeys(members, NO_ROWS))
+        cycles.append(tuple(_in_order(members)))
+    return cycles
+
+
+def find_regions(
+    users: Mapping[Op, list[Op]], tilings: dict[Op, Tiling], estimate: Estimate
+) -> list[Region | Call]:
+    unit_of: dict[Op, Unit] = {op: (op,) for op in users if is_native(op) or isinstance(op, Call)}
+    for cycle in _cycles(users, tilings, estimate):
+        unit_of.update(dict.fromkeys(cycle, cycle))
+    stages = _staged(unit_of, tilings, estimate)
+    _sink(stages, users, tilings)
+    return [stage for stage in stages if isinstance(stage, Call) or stage.units]
+
+
+def _staged(
+    unit_of: Mapping[Op, Unit], tilings: Mapping[Op, Tiling], estimate: Estimate
+) -> list[Region | Call]:
+    # A unit goes by its first op. `soon` followers may join its region; `later` ones may not.
+    kind: dict[Op, Any] = {}
+    work: Counter[Any] = Counter()
+    waiting: Counter[Op] = Counter()
+    soon: dict[Op, list[Op]] = defaultdict(list)
+    later: dict[Op, list[Op]] = defaultdict(list)
+    for op, unit in unit_of.items():
+        head = unit[0]
+        kind[head] = None if isinstance(op, Call) else counts(op, tilings[op])
+        work[kind[head]] += 0 if isinstance(op, Call) else estimate(*op.space)
+        apart = [read.base for read in op.reads if not stays_in_tile(op, read, tilings)]
+        for needed in op.needs():
+            maker = needed.call if isinstance(needed, Source) else needed
+            if maker in unit_of and unit_of[maker] is not unit:
+                waiting[head] += 1
+                followers = later if needed in apart or isinstance(op, Call) else soon
+                followers[unit_of[maker][0]].append(head)
+
+    ready: dict[Any, list[tuple[int, int, Op]]] = defaultdict(list)
+    position = {head: i for i, head in enumerate(kind)}
+
+    def release(heads: Iterable[Op]) -> None:
+        for head in heads:
+            waiting[head] -= 1
+            if waiting[head] <= 0:
+                heapq.heappush(ready[kind[head]], (head.rank, position[head], head))
+
+    release([head for head in kind if not waiting[head]])
+    stages: list[Region | Call] = []
+    while open_kinds := [key for key, heads in ready.items() if heads]:
+        # The costliest rows wait for everything else, so that their region is cut least often.
+        key = min(open_kinds, key=work.__getitem__)
+        heads = []
+        while ready[key] and (key is not None or not heads):
+            heads.append(heapq.heappop(ready[key])[-1])
+            release(soon[heads[-1]])
+        first = heads[0]
+        stages.append(
+            first if isinstance(first, Call) else Region(*key, [unit_of[h] for h in heads])
+        )
+        release([follower for head in heads for follower in later[head]])
+    return stages
+
+
+def _sink(
+    stages: Sequence[Region | Call], users: Mapping[Op, list[Op]], tilings: Mapping[Op, Tiling]
+) -> None:
+    """Move elementwise ops to the region that first reads them, where less is kept that way."""
+    regions = {i: stage for i, stage in enumerate(stages) if isinstance(stage, Region)}
+    place = {op: i for i, region in regions.items() for op in region.ops}
+
+    def is_kept(op: Op) -> bool:
+        return any(place.get(user) != place[op] for user in users[op])
+
+    for i in reversed(regions):
+        staying = []
+        for unit in reversed(regions[i].units):
+            op = unit[0]
+            first = min((place.get(user, i) for user in users[op]), default=i)
+            if isinstance(op, Map) and first > i and tilings[op].rows:
+                uses = [(u, read) for u in users[op] for read in u.reads if read.base is op]
+                operands = {read.base for read in op.reads if stays_in_tile(op, read, tilings)}
+                newly_kept = [base for base in operands if not is_kept(base)]
+                if len(newly_kept) <= 1 and all(stays_in_tile(*use, tilings) for use in uses):
+                    place[op] = first
+                    regions[first].units.insert(0, unit)
+                    continue
+            staying.append(unit)
+        regions[i].units = staying[::-1]
