@@ -19,7 +19,8 @@ from gradgrad._codegen.lower.ops import (
 )
 from gradgrad._codegen.lower.ops import Step as Move
 from gradgrad._codegen.schedule.boundaries import is_matrix_product
-from gradgrad._codegen.schedule.regions import Region, Unit
+from gradgrad._codegen.schedule.cycles import Unit
+from gradgrad._codegen.schedule.regions import Region
 from gradgrad._codegen.schedule.steps import (
     Frame,
     Output,

@@ -15,11 +15,13 @@ from gradgrad._codegen.schedule.boundaries import (
     is_matrix_product,
     share_accumulators,
 )
+from gradgrad._codegen.schedule.cycles import find_cycles
 from gradgrad._codegen.schedule.fusion import fuse
-from gradgrad._codegen.schedule.regions import NeedsPythonLoop, Region, find_regions
+from gradgrad._codegen.schedule.regions import Region, find_regions
 from gradgrad._codegen.schedule.steps import Step, lifetimes
 from gradgrad._codegen.schedule.tiling import (
     WORTH_A_THREAD,
+    NeedsPythonLoop,
     Tiling,
     accumulates,
     choose_tilings,
@@ -64,13 +66,14 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
         roots = [*outputs, *lowered.effects]
         gather_sums(live_ops(roots), outputs)
         users = users_of(live_ops(roots))
-        tilings = choose_tilings(users, estimate, target, threads)
+        cycles = find_cycles(users)
         try:
-            regions = find_regions(users, tilings, estimate)
+            tilings = choose_tilings(users, cycles, estimate, target, threads)
             break
         except NeedsPythonLoop as refusal:
             python_loops.add(refusal.loop)
 
+    regions = find_regions(users, cycles.values(), tilings, estimate)
     native = [region for region in regions if isinstance(region, Region)]
     exports = {region: _exports(region, users, tilings, outputs) for region in native}
     into = {region: share_accumulators(region, users, tilings, outputs) for region in native}

@@ -2,27 +2,15 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradgrad._codegen.graph import Node, Size
-from gradgrad._codegen.lower.ops import Call, Carry, Map, Op, Source
-from gradgrad._codegen.schedule.tiling import NO_ROWS, Tiling, counts, is_native, stays_in_tile
+from gradgrad._codegen.graph import Size
+from gradgrad._codegen.lower.ops import Call, Map, Op, Source
+from gradgrad._codegen.schedule.cycles import Unit
+from gradgrad._codegen.schedule.tiling import Tiling, counts, is_native, stays_in_tile
 from gradgrad._codegen.sizes import Estimate
-
-# A step without rows beats a Python loop over PyTorch's kernels up to this many operations.
-_SCALAR_STEP = 40_000
-
-
-class NeedsPythonLoop(Exception):
-    """The rows of this loop's carries do not stay apart."""
-
-    def __init__(self, loop: Node) -> None:
-        self.loop = loop
-
-
-Unit = tuple[Op, ...]  # one op, or all that must run step by step in a loop, its carries first
 
 
 @dataclass(eq=False)
@@ -36,62 +24,14 @@ class Region:
         return [op for unit in self.units for op in unit]
 
 
-def _reachable(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
-    seen = set(starts)
-    stack = list(seen)
-    while stack:
-        new = set(neighbours(stack.pop())) - seen
-        seen |= new
-        stack += new
-    return seen
-
-
-def _in_order(ops: Iterable[Op]) -> list[Op]:
-    """By rank, except that operands go first. Carries count as having none."""
-    ordered: dict[Op, None] = {}
-    wanted = set(ops)
-    stack = sorted(wanted, key=lambda op: (not isinstance(op, Carry), op.rank), reverse=True)
-    while stack:
-        op = stack[-1]
-        missing = [n for n in op.needs() if n in wanted and n not in ordered]
-        if missing and not isinstance(op, Carry):
-            stack += missing
-        else:
-            ordered[stack.pop()] = None
-    return list(ordered)
-
-
-def _cycles(
-    users: Mapping[Op, list[Op]], tilings: dict[Op, Tiling], estimate: Estimate
-) -> list[Unit]:
-    loops: dict[Node, list[Op]] = defaultdict(list)
-    for op in users:
-        if isinstance(op, Carry):
-            loops[op.loop].append(op)
-    cycles = []
-    for loop, carries in loops.items():
-        members = _reachable(carries, users.__getitem__) & _reachable(
-            carries, lambda op: op.needs()
-        )
-        inner = [(op, read) for op in members for read in op.reads if read.base in members]
-        shared = len({counts(op, tilings[op]) for op in members}) == 1
-        if (
-            NO_ROWS in map(tilings.get, members)
-            or not shared
-            or not all(stays_in_tile(*use, tilings) for use in inner)
-        ):
-            if sum(estimate(*op.space[1:]) for op in members) > _SCALAR_STEP:
-                raise NeedsPythonLoop(loop)
-            tilings.update(dict.fromkeys(members, NO_ROWS))
-        cycles.append(tuple(_in_order(members)))
-    return cycles
-
-
 def find_regions(
-    users: Mapping[Op, list[Op]], tilings: dict[Op, Tiling], estimate: Estimate
+    users: Mapping[Op, list[Op]],
+    cycles: Iterable[Unit],
+    tilings: Mapping[Op, Tiling],
+    estimate: Estimate,
 ) -> list[Region | Call]:
     unit_of: dict[Op, Unit] = {op: (op,) for op in users if is_native(op) or isinstance(op, Call)}
-    for cycle in _cycles(users, tilings, estimate):
+    for cycle in cycles:
         unit_of.update(dict.fromkeys(cycle, cycle))
     stages = _staged(unit_of, tilings, estimate)
     _sink(stages, users, tilings)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gradgrad._codegen.graph import Size
+from gradgrad._codegen.graph import Node, Size
 from gradgrad._codegen.lower.ops import (
     Call,
     Carry,
@@ -18,6 +18,7 @@ from gradgrad._codegen.lower.ops import (
     Source,
 )
 from gradgrad._codegen.machine.target import Target
+from gradgrad._codegen.schedule.cycles import Unit
 from gradgrad._codegen.sizes import Estimate, product
 
 # Costs, in units of one elementwise operation on one element.
@@ -28,6 +29,14 @@ _REGION = 1000
 WORTH_A_THREAD = 150_000
 _TINY = 64
 _CACHED_FEATURES = 4096  # of one value; a tile of larger ones leaves the cache
+_SCALAR_STEP = 40_000  # a step this short is faster without rows than as a Python loop
+
+
+class NeedsPythonLoop(Exception):
+    """The rows of this loop's carries do not stay apart."""
+
+    def __init__(self, loop: Node) -> None:
+        self.loop = loop
 
 
 class Tiling(NamedTuple):
@@ -124,11 +133,34 @@ class _Chooser:
         return work_of(op, self.estimate)
 
     def choose(self, seed: Op) -> None:
-        trials = [{seed: NO_ROWS}]
-        if self.work(seed) > _TINY or isinstance(seed, Carry):
-            tilings = dict.fromkeys(_candidates(seed))
-            trials += [self._spread(seed, t) for t in tilings if t.rows and _fits(seed, t)]
+        trials = [{seed: NO_ROWS}, *(self._trials(seed) if self.work(seed) > _TINY else ())]
         self.tilings |= min(trials, key=lambda trial: self._cost(seed, trial))
+
+    def choose_for_loop(self, loop: Node, cycle: Unit) -> None:
+        """All of a step must agree on its rows."""
+        members = set(cycle)
+        inner = [(op, read) for op in cycle for read in op.reads if read.base in members]
+
+        def is_closed(tilings: Mapping[Op, Tiling]) -> bool:
+            if not all(op in tilings for op in cycle):
+                return False
+            is_shared = len({counts(op, tilings[op]) for op in cycle}) == 1
+            return is_shared and all(stays_in_tile(*use, tilings) for use in inner)
+
+        if is_closed(self.tilings):
+            return
+        for op in cycle:
+            self.tilings.pop(op, None)
+        if trials := [trial for trial in self._trials(cycle[0]) if is_closed(trial)]:
+            self.tilings |= min(trials, key=lambda trial: self._cost(cycle[0], trial))
+        elif sum(self.estimate(*op.space[1:]) for op in cycle) <= _SCALAR_STEP:
+            self.tilings |= dict.fromkeys(cycle, NO_ROWS)
+        else:
+            raise NeedsPythonLoop(loop)
+
+    def _trials(self, seed: Op) -> list[dict[Op, Tiling]]:
+        tilings = dict.fromkeys(_candidates(seed))
+        return [self._spread(seed, t) for t in tilings if t.rows and _fits(seed, t)]
 
     def _spread(self, seed: Op, tiling: Tiling) -> dict[Op, Tiling]:
         found, queue = {seed: tiling}, deque([seed])
@@ -212,14 +244,16 @@ def _candidates(op: Op) -> Iterator[Tiling]:
 
 
 def choose_tilings(
-    users: Mapping[Op, list[Op]], estimate: Estimate, target: Target, threads: int
+    users: Mapping[Op, list[Op]],
+    cycles: Mapping[Node, Unit],
+    estimate: Estimate,
+    target: Target,
+    threads: int,
 ) -> dict[Op, Tiling]:
     chooser = _Chooser(users, estimate, target, threads)
-    # Loops go first: all of a loop's step must agree on its rows.
-    seeds = sorted(
-        filter(is_native, users), key=lambda op: (not isinstance(op, Carry), -chooser.work(op))
-    )
-    for seed in seeds:
+    for loop, cycle in cycles.items():
+        chooser.choose_for_loop(loop, cycle)
+    for seed in sorted(filter(is_native, users), key=chooser.work, reverse=True):
         if seed not in chooser.tilings:
             chooser.choose(seed)
     return chooser.tilings
