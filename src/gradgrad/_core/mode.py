@@ -112,3 +112,14 @@ def higher_order() -> Iterator[None]:
         else:
             with patched(), _TwinMode():
                 yield
+
+
+    if modes and isinstance(modes[-1], _TwinMode):
+        yield
+        return
+    with _TwinMode():
+        yield
+
+
+def is_twin_mode(mode: TorchFunctionMode) -> bool:
+    return isinstance(mode, _TwinMode)

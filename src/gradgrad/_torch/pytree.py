@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import (
+    SUPPORTED_NODES,
     TreeSpec,
     keystr,
     tree_flatten,
@@ -57,3 +58,8 @@ def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
 def key_paths(tree: Any) -> list[str]:
     """How to index `tree` to reach each of its leaves, such as `['h'][0]`."""
     return [keystr(path) for path, _ in tree_flatten_with_path(tree)[0]]
+
+
+def is_registered(kind: type) -> bool:
+    """Whether pytrees look inside objects of this class."""
+    return kind in SUPPORTED_NODES

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
@@ -13,6 +15,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 storage_id = torch._C._storage_address
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 scaled = torch._foreach_mul
+is_view = Tensor._is_view
+
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
 
 
 def version(tensor: Tensor) -> int:
@@ -75,3 +82,24 @@ def as_they_were(tensors: Sequence[Tensor], states: Sequence[tuple[int, bool]]) 
 
 def _pass_nothing_on(gradients: tuple[Any, ...]) -> tuple[None, ...]:
     return (None,) * len(gradients)
+
+
+def is_transformed() -> bool:
+    """Whether something other than autograd has to see each operator that runs now."""
+    return bool(
+        _dispatch_mode_count()
+        or _transforms_active()
+        or forward_ad._current_level >= 0
+        or _jit_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
+def autocast_state() -> tuple[Any, ...]:
+    devices = ("cpu", "cuda", "xpu", "mps")
+    return tuple(torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices)
+
+
+def default_device(mode: object) -> torch.device | None:
+    """The device that `mode` makes the default, if that is what it is for."""
+    return mode.device if isinstance(mode, DeviceContext) else None

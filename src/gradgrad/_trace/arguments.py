@@ -1,6 +1,6 @@
 """Stand-ins for the tensors among a function's arguments."""
 
-from collections.abc import Container
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,16 +8,26 @@ from gradgrad._trace.recorder import Recorder
 
 # An inner axis this short is taken for coordinates, which a back end wants to know the number of.
 _LONGEST_FIXED_AXIS = 3
+# With more axes than this, the inner ones are taken for those of an image.
+_MOST_FREE_AXES = 3
 
 
 def stand_in(
-    recorder: Recorder, tensor: Tensor, *, dynamic: bool, varying: Container[int] = ()
+    recorder: Recorder, tensor: Tensor, *, dynamic: bool, before: Sequence[int] = ()
 ) -> Tensor:
-    """A placeholder like `tensor`. `varying` has short axes whose length is known to change."""
+    """A placeholder like `tensor`, whose shape was `before` in an earlier call.
+
+    With `dynamic`, each axis that may be one of rows gets a symbolic size. It becomes a plain
+    number again as soon as it meets one.
+    """
+
+    def may_be_rows(axis: int, size: int) -> bool:
+        if axis == 0 or (len(before) == tensor.dim() and before[axis] != size):
+            return True
+        return size > _LONGEST_FIXED_AXIS and tensor.dim() <= _MOST_FREE_AXES
+
     shape = [
-        recorder.shapes.sizes.new(size)
-        if dynamic and size > 1 and (axis == 0 or size > _LONGEST_FIXED_AXIS or axis in varying)
-        else size
+        recorder.shapes.sizes.new(size) if dynamic and size > 1 and may_be_rows(axis, size) else size
         for axis, size in enumerate(tensor.shape)
     ]
     placeholder = recorder.placeholder(shape, tensor.dtype, tensor.device)

@@ -72,7 +72,7 @@ class CallMode(TorchFunctionMode):
         self._recorder = recorder
         self.targets: dict[int, Tensor] = {}  # What the function differentiates by.
         self.flags: dict[int, tuple[Tensor, bool]] = {}  # `requires_grad`, before it was set.
-        self.hooked = False
+        self.hooked = self.differentiated = False
 
     def __torch_function__(
         self,
@@ -107,7 +107,7 @@ class CallMode(TorchFunctionMode):
         return self._recorder.cell(tensor).memory.source is tensor
 
     def _differentiating(self, outputs: Any, inputs: Any) -> None:
-        recorder = self._recorder
+        recorder, self.differentiated = self._recorder, True
         for output in tree_leaves(outputs):
             if isinstance(output, Tensor):
                 self._is_input(output)

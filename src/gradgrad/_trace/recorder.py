@@ -19,7 +19,7 @@ from gradgrad._torch.standins import (
     without_dispatch_modes,
 )
 from gradgrad._torch.symbolic import SYMBOLIC
-from gradgrad._torch.tracing import is_batched
+from gradgrad._torch.tracing import is_batched, version
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
 from gradgrad._trace.tape import Ref, Tape, new_ref
@@ -80,6 +80,7 @@ class Recorder(RecordingMode):
         self.shapes: Shapes = parent.shapes if parent else Shapes(unwatched)
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
+        self.versions: dict[int, int] = {}  # Of each input when it was first seen, by `id`.
         self.captured: dict[Value, Tensor] = {}
         self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
@@ -93,6 +94,7 @@ class Recorder(RecordingMode):
             tensor = self._tensor(new_ref(self.shapes.layout(shape, dtype, device)))
         tensor.cell.memory.source = tensor
         self.placeholders.append(tensor)
+        self.versions[id(tensor)] = 0
         return tensor
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -269,7 +271,7 @@ class Recorder(RecordingMode):
             return tensor.cell
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
-            self.captured[ref.value] = tensor
+            self.captured[ref.value], self.versions[id(tensor)] = tensor, version(tensor)
             self._cells[id(tensor)] = tensor, Cell(self, Memory(ref, source=tensor), (), ref, ref)
         return self._cells[id(tensor)][1]
 

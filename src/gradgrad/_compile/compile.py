@@ -1,0 +1,53 @@
+"""`compile`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from gradgrad._compile.function import CompiledFunction, Options
+from gradgrad._compile.module import CompiledModule
+
+_BACKENDS = ("auto", "native", "inductor", "eager")
+
+
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    max_traces: int = 8,
+    cuda_graphs: bool = False,
+) -> Any:
+    """`fn`, a function or a module, as it runs under `higher_order()`, only faster.
+
+    `fn` may take derivatives in any way, and may close over its models. What cannot be compiled
+    runs eagerly, with one warning that names the line and the cure. `.explain(*args)` on the
+    result describes the plan.
+
+    Args:
+        fn: What to compile. Without it, the result is a decorator.
+        backend: `"native"` generates code for the CPU, `"inductor"` uses PyTorch's compiler, and
+            `"auto"` picks the first on the CPU and the second elsewhere. `"eager"` compiles nothing.
+        strict: Raise `DerivativeError` instead of running eagerly.
+        max_traces: How many variants to keep. Calls that need another run eagerly.
+        cuda_graphs: Let Inductor replay CUDA graphs. It has no effect on other devices.
+    """
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}")
+    if type(max_traces) is not int:
+        raise TypeError(f"max_traces must be an int, not {type(max_traces).__name__}")
+    if max_traces < 1:
+        raise ValueError(f"max_traces must be at least 1, not {max_traces}")
+    options = Options(backend, bool(strict), max_traces, bool(cuda_graphs))
+    if fn is None:
+        return partial(compile, **options._asdict())
+    if isinstance(fn, nn.Module):
+        return CompiledModule(fn, options)
+    if not callable(fn):
+        raise TypeError(
+            f"compile takes a function or a module, not {type(fn).__name__}. "
+            'Options go by keyword, as in gg.compile(backend="native").'
+        )
+    return CompiledFunction(fn, options)

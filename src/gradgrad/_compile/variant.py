@@ -1,0 +1,178 @@
+"""One trace of a function, made into a call: its guard, its step, and its effects on tensors."""
+
+import enum
+from collections.abc import Callable
+from operator import itemgetter
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._compile.guards import Guard
+from gradgrad._compile.running import Build, Step
+from gradgrad._torch.symbolic import SYMBOLIC
+from gradgrad._torch.tracing import set_grad_enabled, storage_id, version
+from gradgrad._trace.calls import entangled, entanglement, history
+from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.run import Run
+from gradgrad._trace.stages import Session, Stage
+from gradgrad._trace.state import is_value
+from gradgrad._trace.structures import taken_apart
+from gradgrad._trace.watcher import described
+
+_CONSTANTS = (type, enum.Enum, torch.dtype, torch.layout, torch.memory_format)
+
+
+class Variant:
+    """Traces `run`, or raises. With `attach`, results have gradients."""
+
+    def __init__(self, run: Run, build: Build, *, attach: bool) -> None:
+        recorder = run.recorder
+        with run.undone_afterwards():
+            self._outputs: list[Tensor] = []
+            self._returned: list[Tensor] = []
+            self._rebuild = self._builder(run, run())
+            results = [recorder.value_of(y) for y in self._outputs]
+            inputs = [*run.placeholders, *recorder.captured.values()]
+            position = {id(tensor): index for index, tensor in enumerate(inputs)}
+            self._returned_at = [position[id(tensor)] for tensor in self._returned]
+            self._targets = [position[key] for key in run.calls.targets]
+            # Batch norm, and writes through `.data`, leave the version as it was.
+            self._writes = [
+                (position[id(m.source)], version(m.source) != recorder.versions[id(m.source)])
+                for m in recorder.written
+                if m.source is not None
+            ]
+            self._flags = [
+                (position[id(tensor)], tensor.requires_grad)
+                for tensor, before in run.calls.flags.values()
+                if tensor.requires_grad != before
+            ]
+            results += [memory.ref.value for memory in recorder.written]
+            values = [*run.values, *recorder.captured]
+            outputs = self._outputs if attach else []
+            stage = Stage(Session(recorder), [*inputs], values, outputs, results, recorder.effects[:])
+            symbols: dict[Any, int] = {}
+            self.step = Step(stage, build, symbols)
+            if self.step.attached:
+                with run.watcher:
+                    self._trace_backward(run)
+        if run.refusals():
+            raise run.refusals()[0]
+        if run.changes:
+            raise described(run.changes[0])
+        sizes = recorder.shapes.sizes
+        if len(recorder.captured) != len(values) - len(run.values):
+            raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
+        if sizes.assumes_about_data():
+            raise Untraceable(
+                "combines tensors whose lengths depend on data in different ways",
+                "Index them with one mask, or use torch.where.",
+            )
+        symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
+        self.guard = Guard(run, inputs)
+        self.check = self.guard.check
+        self._count = len(self._outputs)
+        self._has_effects = bool(self._writes or self._flags or self._returned_at)
+
+    def _trace_backward(self, run: Run) -> None:
+        step = self.step
+        (first, *others) = [step.stage.outputs[i] for i in step.attached]
+        values = (value for node in run.recorder.tape.nodes for value in node.results if value)
+        # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
+        half = any(value.dtype is torch.float16 for value in values)
+        if others or half or any(type(n) is not int or n != 1 for n in _sizes(run, first)):
+            step.derivative(tuple(step.attached), False)
+        else:
+            nodes = [first.grad_fn, *history([first])]
+            step.fuse(linear=not run.calls.hooked and not any(map(_is_users_backward, nodes)))
+
+    def _builder(self, run: Run, result: Any) -> Callable[[list[Tensor]], Any]:
+        """A function from a call's tensors to a structure like `result`."""
+        if isinstance(result, Tensor):
+            return itemgetter(self._position(run, result))
+        if isinstance(result, torch.Size):
+            result = torch.Size(map(int, result))
+        elif isinstance(result, SYMBOLIC):
+            result = dict(zip(SYMBOLIC, (int, float, bool), strict=True))[type(result)](result)
+        elif (apart := taken_apart(result)) is not None:
+            parts, rebuild = [self._builder(run, part) for part in apart[0]], apart[1]
+            return lambda tensors: rebuild([part(tensors) for part in parts])
+        shared = type(result) is FunctionType and id(result) in run.state.known
+        if not (is_value(result) or isinstance(result, _CONSTANTS) or shared):
+            raise Untraceable(
+                f"returns a {type(result).__name__}",
+                "Return tensors and numbers, in tuples, lists, dicts or dataclasses.",
+            )
+        return lambda tensors: result
+
+    def _position(self, run: Run, tensor: Tensor) -> int:
+        """Where a call's tensors hold `tensor`. Inputs that are returned count from the end."""
+        if run.recorder.cell(tensor).memory.source is tensor:
+            self._returned.insert(0, tensor)
+            return -len(self._returned)
+        if tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
+            raise Untraceable(
+                "returns a tensor on which it called requires_grad_()",
+                "Call that outside the function, or return the tensor detached.",
+            )
+        if not any(tensor is output for output in self._outputs):
+            self._outputs.append(tensor)
+        return [id(output) for output in self._outputs].index(id(tensor))
+
+    def objection(self, inputs: list[Tensor]) -> Untraceable | None:
+        """Why this trace does not serve for `inputs`, though its guard holds."""
+        if self._targets and entangled([inputs[i] for i in self._targets], inputs):
+            return entanglement()
+        if self._writes:
+            memories = [*map(storage_id, inputs)]
+            for index, _ in self._writes:
+                if memories.count(memories[index]) > 1 or 0 in inputs[index].stride():
+                    return Untraceable(
+                        "writes to a tensor that shares memory with another that it reads",
+                        "Pass a clone.",
+                    )
+        return None
+
+    def __call__(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> Any:
+        step, given = self.step, inputs
+        if self._has_effects:
+            for index, required in self._flags:
+                inputs[index].requires_grad_(required)
+            if step.attached:
+                # The backward pass computes the forward pass again, from the old contents.
+                given = inputs[:]
+                for index, _ in self._writes:
+                    given[index] = inputs[index].clone()
+        if step.attached:
+            results = step(given, sizes)
+        elif torch.is_grad_enabled():
+            try:
+                set_grad_enabled(False)
+                results = step.run(given, sizes)
+            finally:
+                set_grad_enabled(True)
+        else:
+            results = step.run(given, sizes)
+        if self._has_effects:
+            with torch.no_grad():
+                for (index, counted), new in zip(self._writes, results[self._count :], strict=False):
+                    (inputs[index] if counted else inputs[index].data).copy_(new)
+            returned = [inputs[index] for index in self._returned_at]
+            results += returned if torch.is_grad_enabled() else map(_detached, returned)
+        return self._rebuild(results)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _sizes(run: Run, tensor: Tensor) -> list[Any]:
+    return [run.recorder.shapes.sizes.settled(size) for size in tensor.shape]
+
+
+def _is_users_backward(node: Any) -> bool:
+    """A backward pass that a user wrote need not be linear: it may clip, or take a sign."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith("gradgrad.")

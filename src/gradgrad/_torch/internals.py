@@ -1,0 +1,39 @@
+"""Which of PyTorch's Python code can hold a user's state, and where a module keeps its own."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_SHARED_STATE = (
+    *(*MODULE_TABLES, "training", "_non_persistent_buffers_set"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+# A module's class may override these.
+MODULE_SHARED_METHODS = (
+    *("train", "eval", "to", "_apply", "state_dict", "load_state_dict", "_load_from_state_dict"),
+)
+MODULE_CALL = nn.Module._call_impl
+MODULE_LOOKUP = nn.Module.__getattr__.__code__
+
+_TORCH = Path(torch.__file__).parent
+_GRADGRAD = Path(__file__).parents[1]
+_STATEFUL = ("nn", "distributions", "optim", "ao", "fx/graph_module.py", "utils/data")
+_STATELESS = ("nn/functional.py", "nn/attention", "nn/_reduction.py", "nn/parameter.py")
+
+
+@cache
+def is_trusted(file: str) -> bool:
+    """Whether code in `file` depends only on its arguments and on modes that are guarded apart."""
+    path = Path(file)
+    if path.is_relative_to(_TORCH):
+        inner = path.relative_to(_TORCH).as_posix()
+        return inner.startswith(_STATELESS) or not inner.startswith(_STATEFUL)
+    return path.is_relative_to(_GRADGRAD) or file == "<frozen gradgrad>"
+
+
+def is_torch_file(file: str) -> bool:
+    return Path(file).is_relative_to(_TORCH)

@@ -1,0 +1,81 @@
+"""Calls whose effect or answer a replay could not repeat. They are stopped before they happen."""
+
+import datetime
+import io
+import logging
+import random
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from gradgrad._core.location import is_user_file
+from gradgrad._trace.refusal import Untraceable, reading_data
+
+_LOG_OUTSIDE = "Return the values, and do that outside the function."
+_DRAW = "Draw with torch.rand and its kin, or draw outside and pass in a tensor."
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime")
+
+_FUNCTIONS = {
+    **{f"time.{clock}{unit}": "reads the clock" for clock in _CLOCKS for unit in ("", "_ns")},
+    "time.sleep": "sleeps",
+    "builtins.print": "prints",
+    "builtins.input": "reads input",
+    "builtins.breakpoint": "starts the debugger",
+    **dict.fromkeys(("io.open", "_io.open"), "opens a file"),
+    **dict.fromkeys(
+        (f"posix.{name}" for name in ("open", "write", "read", "system", "mkdir", "remove")),
+        "uses the file system",
+    ),
+    "_thread.start_new_thread": "starts a thread",
+    "_thread.start_joinable_thread": "starts a thread",
+}
+_RESEEDS = ("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state")
+_LOGS = logging.Logger.callHandlers.__code__
+_SYNCHRONISES = DistributedDataParallel.forward.__code__
+
+
+def python_randomness() -> tuple[str, str]:
+    return "draws a random number outside PyTorch", _DRAW
+
+
+def of_builtin(function: Any) -> Untraceable | None:
+    """What is wrong, if anything, with calling `function`, which is written in C."""
+    owner, name = getattr(function, "__self__", None), function.__name__
+    path = f"{getattr(function, '__module__', None)}.{name}"
+    if path in _FUNCTIONS:
+        return Untraceable(_FUNCTIONS[path], _LOG_OUTSIDE)
+    if isinstance(owner, random.Random) or name == "urandom":
+        return Untraceable(*python_randomness())
+    if name in ("now", "utcnow", "today") and owner in (datetime.datetime, datetime.date):
+        return Untraceable("reads the clock", _LOG_OUTSIDE)
+    if isinstance(owner, io.IOBase) and name.startswith(("write", "read")):
+        return Untraceable("reads or writes a file", _LOG_OUTSIDE)
+    if type(owner).__name__ in ("socket", "SimpleQueue"):
+        return Untraceable(f"uses a {type(owner).__name__}", _LOG_OUTSIDE)
+    if isinstance(owner, torch.Generator) and name in _RESEEDS:
+        return Untraceable("sets the state of a random generator", "Seed it outside the function.")
+    return None
+
+
+def of_data_access(function: Any, is_constant: Any) -> Untraceable | None:
+    """No function mode is on during a backward pass, so data access is caught here too."""
+    owner = getattr(function, "__self__", None)
+    if function.__name__ in ("tolist", "numpy", "data_ptr") and isinstance(owner, Tensor):
+        return None if is_constant(owner) else reading_data(f".{function.__name__}()")
+    return None
+
+
+def of_frame(frame: FrameType) -> Untraceable | None:
+    if frame.f_code is _SYNCHRONISES:
+        return Untraceable(
+            "calls a DistributedDataParallel module", "Wrap the compiled module in it instead."
+        )
+    if frame.f_code is _LOGS:
+        file = frame.f_locals["record"].pathname
+        # A library's notice is as good given once.
+        if is_user_file(file) and "-packages" not in file:
+            return Untraceable("writes to a log", _LOG_OUTSIDE)
+    return None
