@@ -35,7 +35,9 @@ def compile(
         cuda_graphs: Let Inductor replay CUDA graphs. It has no effect on other devices.
     """
     if backend not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}")
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}"
+        )
     if type(max_traces) is not int:
         raise TypeError(f"max_traces must be an int, not {type(max_traces).__name__}")
     if max_traces < 1:

@@ -110,7 +110,9 @@ class CompiledFunction:
             from gradgrad._compile.attempts import Refusal, trace
             from gradgrad._compile.backends import build
 
-            builder = partial(build, backend=self._options.backend, cuda_graphs=self._options.cuda_graphs)
+            builder = partial(
+                build, backend=self._options.backend, cuda_graphs=self._options.cuda_graphs
+            )
             outcome = trace(self._fn, (args, kwargs), builder, self._shapes)
             if isinstance(outcome, Refusal):
                 return outcome
@@ -131,7 +133,9 @@ class CompiledFunction:
         limit = f"needs more than max_traces={self._options.max_traces} traces"
         for trace in self._traces.get(_settings(devices), ())[:1]:
             cause = trace.guard.causes[trace.check((args, kwargs))]
-            part = {"shape": "the shape of ", "tensor": "the kind of tensor in "}.get(cause.kind, "")
+            part = {"shape": "the shape of ", "tensor": "the kind of tensor in "}.get(
+                cause.kind, ""
+            )
             return Untraceable(
                 f"{limit}, because {part}`{cause.label}` keeps changing",
                 _CURES.get(cause.kind, "Keep it the same between calls, or raise max_traces."),

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradgrad._codegen.source import Source
 from gradgrad._core.location import Location, is_user_file
+from gradgrad._torch.internals import MODULE_HOOKS, MODULE_TABLES
 from gradgrad._torch.standins import StandIn
 from gradgrad._trace import places
 from gradgrad._trace.places import MISSING
@@ -19,6 +20,7 @@ from gradgrad._trace.state import CONTAINERS, LINKS, Known, Read, is_value, same
 from gradgrad._trace.structures import is_record
 
 _NOWHERE = Location("<unknown>", 0)
+_ALWAYS_DICTS = ("__dict__", *MODULE_HOOKS, *MODULE_TABLES)
 
 
 class Cause(NamedTuple):
@@ -39,7 +41,7 @@ class Guard:
             if id(read) not in skipped:
                 writer.read(read)
         self.check: Callable[[Any], Any] = writer.finish(inputs)
-        self.causes = writer.causes
+        self.causes, self.text = writer.causes, writer.text
 
 
 class _Writer:
@@ -75,7 +77,7 @@ class _Writer:
         cause = Cause(read.label, where, "number" if type(value) in (int, float) else "value")
         found, constant = self._spelled(owner, read), self._constant
         if value is MISSING and read.place is places.ITEM:
-            self._fail_if(f"{self._source.text(read.key)} in {owner}", cause)
+            self._fail_if(f"{self._key(read.key)} in {owner}", cause)
         elif read.place is places.KEYS and not value:
             self._fail_if(owner, cause)
         elif read.place.by_value:
@@ -85,17 +87,20 @@ class _Writer:
         elif is_value(value) or type(value).__name__ == "builtin_function_or_method":
             same = f"{constant(same_value)}(value, {constant(value)})"
             self._fail_if(f"(value := {found}) is not {constant(value)} and not {same}", cause)
-        elif id(value) in self._names and type(value) is not tuple:
-            self._fail_if(f"{found} is not {self._names[id(value)]}", cause)
         elif id(value) in self._names:
             self._fail_if(f"{found} is not {self._names[id(value)]}", cause)
+        elif read.key == "__dict__" and isinstance(read.owner.thing, ModuleType):
+            self._names[id(value)] = constant(value)
         elif _is_pinned(known := self._run.state.known[id(value)]):
             self._fail_if(f"{found} is not {constant(value)}", cause)
             self._bind(known, constant(value), cause)
         else:
             name = f"v{len(self._names)}"
             self._line(f"{name} = {found}", cause)
-            self._bind(known, name, cause)
+            if type(read.key) is str and read.key in _ALWAYS_DICTS:
+                self._names[id(value)] = name
+            else:
+                self._bind(known, name, cause)
 
     def _spelled(self, owner: str, read: Read) -> str:
         """Source for the read: the plain spelling if that has been seen to give the same."""
@@ -126,8 +131,7 @@ class _Writer:
         elif kind is FunctionType and not _is_pinned(known):
             self._fail_if(f"{name}.__code__ is not {self._constant(thing.__code__)}", cause)
         elif not _is_pinned(known) or (known.reads and _may_change_class(thing)):
-            if not (kind is dict and known.label.endswith("__dict__")):
-                self._fail_if(f"type({name}) is not {self._constant(kind)}", cause)
+            self._fail_if(f"type({name}) is not {self._constant(kind)}", cause)
             if not _is_pinned(known) and not isinstance(thing, (*CONTAINERS, *LINKS)):
                 self._distinct.setdefault(kind, []).append(name)
 
@@ -183,6 +187,7 @@ class _Writer:
         self._line(f"return [{found}], (*{sizes},)", Cause(""))
         line = f"{self._constant(sys.exc_info)}()[2].tb_lineno"
         source.lines = ["try:", *source.lines, "except Exception:", f"    return {line}"]
+        self.text = "\n".join(source.lines)
         return source.function("arguments, sizes=()")
 
 
@@ -202,7 +207,7 @@ def _is_pinned(known: Known) -> bool:
 
 
 def _may_change_class(thing: Any) -> bool:
-    return not isinstance(thing, type | FunctionType | type(sys)) and type(thing) not in CONTAINERS
+    return not isinstance(thing, (type, FunctionType, ModuleType, *CONTAINERS))
 
 
 def _never_changes(read: Read) -> bool:

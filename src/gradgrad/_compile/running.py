@@ -55,7 +55,9 @@ class Step:
     def graph(self) -> Graph:
         results, more = [*self.stage.results, *self.stage.draws()], self._gradients
         with exclusively():
-            graph = self.stage.graph(results + (more.results if more else []), more.effects if more else ())
+            graph = self.stage.graph(
+                results + (more.results if more else []), more.effects if more else ()
+            )
         graph.sizes = self._symbols
         return graph
 
@@ -115,7 +117,9 @@ class Step:
             c for c in sizes.conditions() if getattr(c, "free_symbols", set()) <= {*self._symbols}
         ]
         pinned = [f"{s} == {source.text(sizes.resolved(s))}" for s in self._symbols]
-        source.lines.append(f"return {' and '.join(['True', *map(source.text, conditions), *pinned])}")
+        source.lines.append(
+            f"return {' and '.join(['True', *map(source.text, conditions), *pinned])}"
+        )
         return source.function("sizes")
 
     def pull_back(
@@ -132,7 +136,11 @@ class Step:
                 "this derivative of a compiled function holds only for the sizes that it was "
                 "traced with. Compile the function once for each size."
             )
-        if any(version(call.inputs[i]) != call.versions[i] for i in step.reads if i < len(call.versions)):
+        if any(
+            version(call.inputs[i]) != call.versions[i]
+            for i in step.reads
+            if i < len(call.versions)
+        ):
             raise StaleGraphError(
                 "a tensor that a compiled function read has been modified by an inplace operation "
                 "before its backward pass. Call backward() first, or pass the function a clone."

@@ -52,7 +52,9 @@ class Variant:
             results += [memory.ref.value for memory in recorder.written]
             values = [*run.values, *recorder.captured]
             outputs = self._outputs if attach else []
-            stage = Stage(Session(recorder), [*inputs], values, outputs, results, recorder.effects[:])
+            stage = Stage(
+                Session(recorder), [*inputs], values, outputs, results, recorder.effects[:]
+            )
             symbols: dict[Any, int] = {}
             self.step = Step(stage, build, symbols)
             if self.step.attached:
@@ -157,7 +159,9 @@ class Variant:
             results = step.run(given, sizes)
         if self._has_effects:
             with torch.no_grad():
-                for (index, counted), new in zip(self._writes, results[self._count :], strict=False):
+                for (index, counted), new in zip(
+                    self._writes, results[self._count :], strict=False
+                ):
                     (inputs[index] if counted else inputs[index].data).copy_(new)
             returned = [inputs[index] for index in self._returned_at]
             results += returned if torch.is_grad_enabled() else map(_detached, returned)
@@ -175,4 +179,5 @@ def _sizes(run: Run, tensor: Tensor) -> list[Any]:
 def _is_users_backward(node: Any) -> bool:
     """A backward pass that a user wrote need not be linear: it may clip, or take a sign."""
     function = getattr(node, "_forward_cls", None)
-    return function is not None and not function.__module__.startswith("gradgrad.")
+    written = getattr(function, "__mro__", ())[: -len(torch.autograd.Function.__mro__)]
+    return any(not base.__module__.startswith("gradgrad.") for base in written)

@@ -114,12 +114,5 @@ def higher_order() -> Iterator[None]:
                 yield
 
 
-    if modes and isinstance(modes[-1], _TwinMode):
-        yield
-        return
-    with _TwinMode():
-        yield
-
-
 def is_twin_mode(mode: TorchFunctionMode) -> bool:
     return isinstance(mode, _TwinMode)

@@ -16,8 +16,16 @@ MODULE_SHARED_STATE = (
 MODULE_SHARED_METHODS = (
     *("train", "eval", "to", "_apply", "state_dict", "load_state_dict", "_load_from_state_dict"),
 )
-MODULE_CALL = nn.Module._call_impl
-MODULE_LOOKUP = nn.Module.__getattr__.__code__
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+# A call of a module reads its hooks and `forward`. The code that does so need not be followed.
+MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_PLUMBING = (
+    MODULE_CALL,
+    *(code for code in MODULE_CALL.co_consts if isinstance(code, type(MODULE_CALL))),
+    nn.Module.__call__.__code__,
+    nn.Module.__getattr__.__code__,
+)
 
 _TORCH = Path(torch.__file__).parent
 _GRADGRAD = Path(__file__).parents[1]

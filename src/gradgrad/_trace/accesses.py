@@ -49,7 +49,12 @@ class _Op(NamedTuple):
 def accesses(code: CodeType) -> Accesses:
     ops, found = _ops(code), Accesses()
     rebound = {op.argument for op in ops if op.name == "rebind"}
-    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags >> 2 & 1) + (code.co_flags >> 3 & 1)
+    count = (
+        code.co_argcount
+        + code.co_kwonlyargcount
+        + (code.co_flags >> 2 & 1)
+        + (code.co_flags >> 3 & 1)
+    )
     on_entry = {*code.co_varnames[:count], *code.co_freevars}
     fixed = on_entry - rebound
     for name in on_entry & rebound:
@@ -90,7 +95,11 @@ def _steps(ops: list[_Op], at: int) -> tuple[list[Step], int]:
     steps: list[Step] = []
     while not ops[at].joins:
         op, after = ops[at], ops[at + 1 : at + 3]
-        if op.name in _ATTRIBUTE_READS and op.argument == "get" and _is_last_argument(ops[at + 1 :]):
+        if (
+            op.name in _ATTRIBUTE_READS
+            and op.argument == "get"
+            and _is_last_argument(ops[at + 1 :])
+        ):
             if after[0].name == "constant":
                 return [*steps, ("attribute", "get"), ("item", after[0].argument)], at + 2
         if op.name in _ATTRIBUTE_READS or op.name in _ATTRIBUTE_WRITES:

@@ -27,7 +27,9 @@ def stand_in(
         return size > _LONGEST_FIXED_AXIS and tensor.dim() <= _MOST_FREE_AXES
 
     shape = [
-        recorder.shapes.sizes.new(size) if dynamic and size > 1 and may_be_rows(axis, size) else size
+        recorder.shapes.sizes.new(size)
+        if dynamic and size > 1 and may_be_rows(axis, size)
+        else size
         for axis, size in enumerate(tensor.shape)
     ]
     placeholder = recorder.placeholder(shape, tensor.dtype, tensor.device)

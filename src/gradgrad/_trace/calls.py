@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._torch.pytree import tree_leaves
 from gradgrad._torch.standins import StandIn, without_dispatch_modes
 from gradgrad._torch.tracing import has_hooks
-from gradgrad._trace.recorder import Recorder
+from gradgrad._trace.recorder import Recorder, current_recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
 
 _READ_DATA = {
@@ -83,18 +83,21 @@ class CallMode(TorchFunctionMode):
     ) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
         if func in _READ_DATA:
-            if not recorder.is_constant(args[0]):
+            if not (current_recorder() or recorder).is_constant(args[0]):
                 recorder.refuse(reading_data(_READ_DATA[func]))
             with without_dispatch_modes():
                 return func(*args, **kwargs)
         if func in _REFUSED:
             recorder.refuse(Untraceable(_REFUSED[func], _OUTSIDE))
+        self.hooked |= func is Tensor.register_hook
+        self.differentiated |= func is torch.autograd.grad
+        if current_recorder() is not recorder:  # The step of a scan has a recorder of its own.
+            return func(*args, **kwargs)
         if func is torch.autograd.grad:
             self._differentiating(args[0], args[1])
         elif func is Tensor.register_hook:
             if recorder.cell(args[0]).memory.source is args[0]:
                 recorder.refuse(Untraceable("registers a hook on a tensor from outside", _OUTSIDE))
-            self.hooked = True
         elif func in _SET_REQUIRES_GRAD and self._is_input(args[0]):
             self.flags.setdefault(id(args[0]), (args[0], args[0].requires_grad))
         return func(*args, **kwargs)
@@ -107,7 +110,7 @@ class CallMode(TorchFunctionMode):
         return self._recorder.cell(tensor).memory.source is tensor
 
     def _differentiating(self, outputs: Any, inputs: Any) -> None:
-        recorder, self.differentiated = self._recorder, True
+        recorder = self._recorder
         for output in tree_leaves(outputs):
             if isinstance(output, Tensor):
                 self._is_input(output)

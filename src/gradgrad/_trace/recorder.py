@@ -182,6 +182,8 @@ class Recorder(RecordingMode):
             return self._change_view(op, pure, args, kwargs, constant)
         targets = [given[name] for name in about.written]
         self.check_writes(targets, list(given.values()))
+        if op is aten.bernoulli_.float and not args[1:]:
+            args = (*args, 0.5)  # The functional form has no default.
         result = self._apply(pure, args, {k: v for k, v in kwargs.items() if k not in dropped})
         results = list(result) if len(schema(pure).returned) > 1 else [result]
         for target, new in zip(targets, results[-len(targets) :], strict=True):
@@ -276,8 +278,8 @@ class Recorder(RecordingMode):
         return self._cells[id(tensor)][1]
 
     def _layout_of(self, tensor: Tensor) -> Layout:
-        if type(tensor) is StandIn and tensor.cell.recorder.shapes is not self.shapes:
-            self.refuse(Untraceable("reads a tensor that another trace left behind"))
+        if type(tensor) is StandIn and not self._descends_from(tensor.cell.recorder):
+            self.refuse(Untraceable("keeps a tensor from a scan's step, or from another trace"))
         if type(tensor) is not StandIn and not is_ordinary(tensor):
             self.refuse(
                 Untraceable(
@@ -286,6 +288,9 @@ class Recorder(RecordingMode):
                 )
             )
         return self.shapes.layout(tensor.shape, tensor.dtype, tensor.device, tensor.stride())
+
+    def _descends_from(self, other: "Recorder") -> bool:
+        return other is self or (self.parent is not None and self.parent._descends_from(other))
 
     def adopt(self, result: Any) -> Any:
         """Make each real tensor in `result` a constant of the graph."""

@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradgrad._core.mode import higher_order
 from gradgrad._torch.standins import StandIn
-from gradgrad._torch.tracing import recordable, version
+from gradgrad._torch.tracing import recordable
 from gradgrad._trace import places
 from gradgrad._trace.arguments import stand_in
 from gradgrad._trace.calls import CallMode

@@ -4,6 +4,7 @@ import array
 import io
 import numbers
 import weakref
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
@@ -30,6 +31,7 @@ from gradgrad._trace.refusal import Untraceable
 
 MAPPINGS = (dict, MappingProxyType)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set)
+PLAIN_CONTAINERS = (*CONTAINERS, OrderedDict, defaultdict)
 _VALUES = (str, bytes, range, frozenset, PurePath, torch.device, torch.Size, numbers.Number)
 # What C code reads from these, when it calls them, no frame shows.
 LINKS: dict[type, tuple[str, ...]] = {
@@ -56,7 +58,8 @@ def _has_base(kind: type, name: str) -> bool:
 
 
 def own_attributes(thing: Any) -> Any:
-    return places.ATTRIBUTE.read(thing, "__dict__") or {}
+    own = places.ATTRIBUTE.read(thing, "__dict__")
+    return {} if own is MISSING else own
 
 
 @dataclass(eq=False, slots=True)
@@ -128,9 +131,13 @@ class State:
             self.meet(value, label, argument=known.argument)
         return value
 
-    def meet(self, thing: Any, label: str, *, pinned: bool = False, argument: bool = False) -> Known:
+    def meet(
+        self, thing: Any, label: str, *, pinned: bool = False, argument: bool = False
+    ) -> Known:
         known = self.known[id(thing)] = Known(thing, label, pinned, argument)
         kind = type(thing)
+        if issubclass(kind, Tensor):
+            return known
         if kind is FunctionType and not is_trusted(thing.__code__.co_filename):
             self.functions.setdefault(thing.__code__, []).append(known)
         elif kind is FunctionType or kind.__module__.startswith("gradgrad."):
@@ -145,9 +152,10 @@ class State:
             if issubclass(thing, torch.autograd.Function):
                 for name in _FUNCTION_METHODS:
                     self.read(thing, places.INHERITED, name, f"{thing.__name__}.{name}")
-        elif kind.__module__.startswith("numpy") and _has_base(kind, "ndarray"):
-            self.read(thing, places.CONTENTS)
-        elif kind in (bytearray, array.array):
+        elif (kind.__module__.startswith("numpy") and _has_base(kind, "ndarray")) or kind in (
+            bytearray,
+            array.array,
+        ):
             self.read(thing, places.CONTENTS)
         elif _has_base(kind, "RandomState") or hasattr(kind, "bit_generator"):
             self.read(thing, places.DRAWS)
@@ -206,6 +214,8 @@ class State:
         """`thing.name`, found without running any code: a property is given, not called."""
         label = f"{self.label(thing) or type(thing).__name__}.{name}"
         if issubclass(type(thing), type):
+            if name == "apply" and issubclass(thing, torch.autograd.Function):
+                return MISSING  # `higher_order()` wraps it for the length of the trace.
             if if_present and places.INHERITED.read(thing, name) is MISSING:
                 return MISSING
             return self._inherited(thing, name, label)

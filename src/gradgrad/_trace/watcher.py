@@ -11,17 +11,37 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from gradgrad._core.location import Location, is_user_file
-from gradgrad._core.registry import REGISTERED, TWINS
-from gradgrad._torch.internals import MODULE_CALL, MODULE_LOOKUP, is_torch_file, is_trusted
+from gradgrad._core.registry import TWINS
+from gradgrad._torch.internals import (
+    GLOBAL_HOOKS,
+    MODULE_CALL,
+    MODULE_HOOKS,
+    MODULE_PLUMBING,
+    is_torch_file,
+    is_trusted,
+)
 from gradgrad._torch.pytree import is_registered
 from gradgrad._trace import effects, places
 from gradgrad._trace.accesses import Accesses, Chain, accesses
 from gradgrad._trace.places import MISSING, SEQUENCES
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.state import CONTAINERS, MAPPINGS, Read, State, is_value, own_attributes
+from gradgrad._trace.state import (
+    CONTAINERS,
+    MAPPINGS,
+    PLAIN_CONTAINERS,
+    Read,
+    State,
+    is_value,
+    own_attributes,
+)
+
+_ASIDE = {
+    *("importlib", "_frozen_importlib", "warnings", "_py_warnings", "traceback", "linecache"),
+    *("inspect", "typing", "abc", "enum", "re", "sympy", "mpmath"),
+}
 
 
 @dataclass
@@ -44,20 +64,25 @@ class Watcher:
 
     follows_user_code = True
 
-    def __init__(self, fn: Any, is_constant: Callable[[Tensor], bool] = lambda tensor: True) -> None:
+    def __init__(
+        self, fn: Any, is_constant: Callable[[Tensor], bool] = lambda tensor: True
+    ) -> None:
         self.state = State()
         self._is_constant = is_constant
-        self._scopes: dict[CodeType, _Scope | None] = {MODULE_LOOKUP: None}
+        self._scopes: dict[CodeType, _Scope | None] = dict.fromkeys(MODULE_PLUMBING)
         self._nested: set[CodeType] = set()
         self._paused_in: FrameType | None = None
         self._hooks: list[Any] = []
         self.state.pin(fn, getattr(fn, "__name__", None) or type(fn).__name__)
-        for op in REGISTERED:
-            self.state.pin(TWINS[op], "a registered twin")
+        for twin in TWINS.values():
+            if not str(getattr(getattr(twin, "func", twin), "__module__", "")).startswith(
+                "gradgrad."
+            ):
+                self.state.pin(twin, "a registered twin")
         # Operators add global hooks for a while, perhaps before any module has been called.
-        scope = self._scope(MODULE_CALL.__code__)
-        assert scope is not None
-        self._follow_globals(scope, MODULE_CALL.__globals__)
+        for hooks in GLOBAL_HOOKS:
+            self.state.pin(hooks, "the global module hooks")
+            self.state.entries(hooks)
 
     def __enter__(self) -> "Watcher":
         self._hooks.append(sys.getprofile())
@@ -81,21 +106,19 @@ class Watcher:
             if event == "return" and frame is self._paused_in:
                 self._paused_in = None
         elif event == "call":
-            if (scope := self._scopes.get(frame.f_code, MISSING)) is not None:
+            if self._scopes.get(frame.f_code, MISSING) is not None:
                 self._enter(frame)
+            elif frame.f_code is MODULE_CALL:
+                self._enter_module(frame.f_locals["self"])
         elif event == "return":
             if frame.f_back and (scope := self._scopes.get(frame.f_back.f_code)):
                 self._release(scope, argument)
         elif event == "c_call":
             if self._scopes.get(frame.f_code):
                 self._stop(effects.of_data_access(argument, self._is_constant))
-            if self._scopes.get(frame.f_code) or not _is_ours(frame):
-                self._stop(effects.of_builtin(argument) if self._concerns(frame, argument) else None)
-
-    def _concerns(self, frame: FrameType, function: Any) -> bool:
-        if self._scopes.get(frame.f_code):
-            return True
-        return type(getattr(function, "__self__", None)).__name__ == "Generator"
+                self._stop(effects.of_builtin(argument))
+            elif type(getattr(argument, "__self__", None)) is Generator:
+                self._stop(effects.of_builtin(argument))
 
     def _stop(self, refusal: Untraceable | None) -> None:
         if refusal is not None:
@@ -117,7 +140,7 @@ class Watcher:
             self._paused_in = frame
             return
         scope = self._scope(code)
-        if scope is None:
+        if scope is None or self._serves_a_library(frame):
             return
         self._stop(effects.of_frame(frame))
         variables = frame.f_locals
@@ -133,6 +156,19 @@ class Watcher:
                 self._follow(scope, root, chain, variables)
         if state.refusals:
             raise state.refusals[0]
+
+    def _enter_module(self, module: Any) -> None:
+        self.state.where = Location("<unknown>", 0)
+        self.state.attribute(module, "forward")
+        for name in MODULE_HOOKS:
+            self.state.entries(self.state.attribute(module, name))
+
+    def _serves_a_library(self, frame: FrameType) -> bool:
+        """Whether this is the standard library, at work for code that is not followed."""
+        file, caller = frame.f_code.co_filename, frame.f_back
+        if is_user_file(file) or is_torch_file(file):
+            return False
+        return caller is None or not self._scopes.get(caller.f_code)
 
     def _find_method(self, receiver: Any, code: CodeType) -> None:
         """Python finds special methods, and those of `super()`, with no name in the bytecode."""
@@ -244,12 +280,15 @@ class Watcher:
                 scope.released[id(thing)] = thing
             pending += state.entries(thing)
             kind = type(thing)
-            if kind in CONTAINERS or kind.__module__.startswith("gradgrad."):
+            if kind in PLAIN_CONTAINERS or kind.__module__.startswith("gradgrad."):
                 continue
-            if kind is MethodType:
+            if kind in (MethodType, FunctionType):
+                pending += [
+                    state.attribute(thing, n) for n in own_attributes(thing) if n in scope.loose
+                ]
                 continue
             if callable(thing) and not isinstance(thing, type):
-                state.attribute(thing, "__call__", if_present=True) if _has_code(kind) else None
+                self._read_call(kind)
             if every or scope.accesses.any_attribute or is_registered(kind):
                 pending += self._attributes(thing, every)
             where = state.where
@@ -259,6 +298,11 @@ class Watcher:
                 if not isinstance(thing, Tensor) or name in own_attributes(thing):
                     pending.append(state.attribute(thing, name, if_present=not optional))
             state.where = where
+
+    def _read_call(self, kind: type) -> None:
+        call = places.INHERITED.read(kind, "__call__")
+        if type(call) is FunctionType and call.__code__ not in MODULE_PLUMBING:
+            self.state.attribute(kind, "__call__")
 
     def _attributes(self, thing: Any, asked: bool) -> list[Any]:
         state = self.state
@@ -287,10 +331,6 @@ def _is_leaf(thing: Any) -> bool:
     return is_value(thing) or type(thing).__module__ == "torch"
 
 
-def _has_code(kind: type) -> bool:
-    return type(places.INHERITED.read(kind, "__call__")) is FunctionType
-
-
 def _is_users(module: ModuleType) -> bool:
     file = vars(module).get("__file__") or ""
     return is_user_file(file) and "-packages" not in file
@@ -310,12 +350,6 @@ def _is_computed(owner: Any, found: Any) -> bool:
 
 
 def _is_aside(frame: FrameType) -> bool:
-    """Whether `frame` does what needs no repeating: an import, a warning, or collecting garbage."""
+    """Whether `frame` does what needs no repeating: an import, a warning, introspection."""
     name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or ""
-    if name == "__del__" or module.startswith(("importlib", "_frozen_importlib", "gradgrad_aside")):
-        return True
-    return module in ("warnings", "_py_warnings", "traceback", "linecache", "weakref", "_weakrefset")
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("gradgrad.")
+    return name == "__del__" or module.partition(".")[0] in _ASIDE
