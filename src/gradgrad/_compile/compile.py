@@ -29,7 +29,7 @@ def compile(
     Args:
         fn: What to compile. Without it, the result is a decorator.
         backend: `"native"` generates code for the CPU, `"inductor"` uses PyTorch's compiler, and
-            `"auto"` picks the first on the CPU and the second elsewhere. `"eager"` compiles nothing.
+            `"auto"` picks the first on the CPU and the second elsewhere. `"eager"` only runs `fn`.
         strict: Raise `DerivativeError` instead of running eagerly.
         max_traces: How many variants to keep. Calls that need another run eagerly.
         cuda_graphs: Let Inductor replay CUDA graphs. It has no effect on other devices.

@@ -47,7 +47,8 @@ class Guard:
 class _Writer:
     def __init__(self, run: Run) -> None:
         self._run, self._sizes = run, run.recorder.shapes.sizes
-        self._source = Source(())
+        self._source = Source({})
+        self._source.lines = ["try:"]
         self._constant = self._source.name_of
         self._names: dict[int, str] = {id(run.arguments): "arguments"}
         self._originals = dict(zip(map(id, run.placeholders), run.originals, strict=True))
@@ -58,11 +59,10 @@ class _Writer:
 
     def _line(self, line: str, cause: Cause) -> None:
         self._source.lines.append(f"    {line}")
-        # Three lines come before these: `def`, the sizes, and `try`.
-        self.causes[len(self._source.lines) + 3] = cause
+        self.causes[len(self._source.lines) + 1] = cause  # The first line is the `def`.
 
     def _fail_if(self, condition: str, cause: Cause) -> None:
-        self._line(f"if {condition}: return {len(self._source.lines) + 4}", cause)
+        self._line(f"if {condition}: return {len(self._source.lines) + 2}", cause)
 
     def _name(self, known: Known) -> str | None:
         if id(known.thing) not in self._names and known.pinned:
@@ -186,9 +186,9 @@ class _Writer:
         sizes = source.text([s for s in self._sizes.symbols if s in self._symbols])
         self._line(f"return [{found}], (*{sizes},)", Cause(""))
         line = f"{self._constant(sys.exc_info)}()[2].tb_lineno"
-        source.lines = ["try:", *source.lines, "except Exception:", f"    return {line}"]
+        source.lines += ["except Exception:", f"    return {line}"]
         self.text = "\n".join(source.lines)
-        return source.function("arguments, sizes=()")
+        return source.function("arguments")
 
 
 def _is_pinned(known: Known) -> bool:

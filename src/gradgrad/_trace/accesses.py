@@ -95,13 +95,9 @@ def _steps(ops: list[_Op], at: int) -> tuple[list[Step], int]:
     steps: list[Step] = []
     while not ops[at].joins:
         op, after = ops[at], ops[at + 1 : at + 3]
-        if (
-            op.name in _ATTRIBUTE_READS
-            and op.argument == "get"
-            and _is_last_argument(ops[at + 1 :])
-        ):
-            if after[0].name == "constant":
-                return [*steps, ("attribute", "get"), ("item", after[0].argument)], at + 2
+        gets = op.name in _ATTRIBUTE_READS and op.argument == "get" and after[0].name == "constant"
+        if gets and _is_last_argument(ops[at + 1 :]):
+            return [*steps, ("attribute", "get"), ("item", after[0].argument)], at + 2
         if op.name in _ATTRIBUTE_READS or op.name in _ATTRIBUTE_WRITES:
             steps.append(("attribute", op.argument))
             at += 1

@@ -1,4 +1,4 @@
-"""The kinds of place that hold Python state: how to read each, spell that read, and undo a write."""
+"""The kinds of place that hold Python state: how to read one, spell that, and undo a write."""
 
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Follows a function through Python, to learn what state it reads and whether it changes any.
 
-As each frame starts, all that its code may read is noted in a `State`. So there is a record of every
-place from before the code could write to it: enough to guard a trace, and to undo the run.
+As each frame starts, all that its code may read is noted in a `State`. So there is a record of
+every place from before the code could write to it: enough to guard a trace, and to undo the run.
 """
 
 import gc
