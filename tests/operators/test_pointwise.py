@@ -128,6 +128,9 @@ def test_divergence_and_curl(device):
         [j[:, 2, 1] - j[:, 1, 2], j[:, 0, 2] - j[:, 2, 0], j[:, 1, 0] - j[:, 0, 1]], 1
     )
     assert_near(gg.curl(field)(x), spin)
+    with torch.no_grad():
+        square = points(4, 2, 2, device=device)
+        assert_near(gg.divergence(torch.sin)(square), square.cos().sum((1, 2)))
     swirl = gg.curl(lambda p: torch.stack([-(p[:, 1] ** 3), p[:, 0]], 1))(x[:, :2])
     assert_near(swirl, 1 + 3 * x[:, 1] ** 2)
 

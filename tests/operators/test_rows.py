@@ -103,6 +103,11 @@ def test_a_stopped_statistic_is_a_constant(x):
     assert torch.equal(slopes, torch.eye(N, dtype=x.dtype).expand(N, N, N))
 
 
+def test_the_line_is_found_without_grad_mode_too(x):
+    with torch.inference_mode(), pytest.raises(RowsCoupledError, match="operator Cumsum"):
+        gg.jacobian(MIXING["cumsum"])(x)
+
+
 @eager_and_compiled
 @pytest.mark.parametrize(
     "operator", [gg.jacobian, gg.grad, lambda f: gg.partials(f, "x t -> u", "u_xx")]

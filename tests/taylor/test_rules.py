@@ -182,7 +182,7 @@ def test_closed_forms_to_order_eight(name):
 
 @pytest.mark.parametrize("name", ["tanh", "quotients", "softmax", "cat", "conv"])
 def test_a_rule_that_a_release_of_pytorch_breaks_falls_back(name, monkeypatch):
-    monkeypatch.setattr("gradgrad._taylor.step.Step.saved", property(lambda _: Saved(None)))
+    monkeypatch.setattr(engine, "Saved", lambda node: Saved(None))
     f, _ = on_curves(WITH_RULES[name])
     x, v = torch.randn(2, 1, 3, dtype=torch.float64)
     assert_taylor_is_right(f, x, v, 2)

@@ -1,7 +1,7 @@
 """One evaluation of a function, and the modes that can differentiate it afterwards."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from gradgrad._core.reverse import Pullback, pull_back
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate
+from gradgrad._torch.interception import without_innermost_mode
 
 Result = TypeVar("Result")
 
@@ -25,14 +26,21 @@ class Evaluation:
     inputs: Sequence[Tensor]
     output: Any
     rows: RowCheck
+    attached: bool  # whether the derivatives need a graph of their own
 
     def forward(self, channels: Channels, seeds: Sequence[Jet], ys: Sequence[Tensor]) -> list[Jet]:
         """The jets of `ys`, from a jet for each input."""
-        return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
+        # The rules need no twins, and every call through their mode costs time.
+        with without_innermost_mode(), torch.set_grad_enabled(self.attached):
+            return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
 
     def reverse(self, y: Tensor, cotangent: Tensor) -> list[Tensor | None]:
         """The gradient for each input, or None where it is zero."""
-        return pull_back([y], self.rows.roots, [cotangent], attach=torch.is_grad_enabled())
+        return pull_back([y], self.rows.roots, [cotangent], attach=self.attached)
+
+    def intermediate(self) -> "Evaluation":
+        """The same, for derivatives that are to be differentiated again."""
+        return replace(self, attached=True)
 
 
 def differentiate(
@@ -50,8 +58,7 @@ def differentiate(
             rows = RowCheck(f, copies)
             with unrolled(), RefuseRerooting(copies):
                 output = rows.evaluate()
-            with torch.set_grad_enabled(attached):
-                return (), derive(Evaluation(inputs, output, rows))
+            return (), derive(Evaluation(inputs, output, rows, attached))
 
         return Pullback(evaluate, inputs).aux
 

@@ -74,19 +74,13 @@ class _Request(NamedTuple):
     def derive(self, at: Evaluation) -> tuple[Tensor, ...]:
         names = self.signature.outputs
         ys = _check_outputs(names, at.output)
-        whole = len(ys) < len(names)
-
-        def columns(tensors: Sequence[Tensor]) -> list[Tensor]:
-            return [tensors[0].narrow(-1, i, 1) for i in range(len(names))] if whole else [*tensors]
-
-        with torch.enable_grad():
-            fields = columns(ys)
-            one_to_one = self._check_rows(at, ys, fields)
+        # The views that `split` gives could not be written to.
+        fields = [ys[0][..., i : i + 1] for i in range(len(names))] if names[len(ys) :] else [*ys]
+        one_to_one = self._check_rows(at, ys, fields)
         route = self.reverse_first if self.reverse_first and one_to_one else self.forward
-        higher = bool(route.plan.channels.orders)
-        with torch.set_grad_enabled(torch.is_grad_enabled() or higher):
-            for output in route.pulled:
-                fields += self._gradient(at, fields[output])
+        first = at.intermediate() if route.plan.channels.orders else at
+        for output in route.pulled:
+            fields += self._gradient(first, fields[output])
 
         read = sorted(
             {field for recipe in route.recipes for _, field, c in recipe if c is not None}
@@ -130,7 +124,9 @@ class _Request(NamedTuple):
             if gradient is None:
                 slopes += [zero_derivative(y)] * len(letters)
             else:
-                columns = gradient.unbind(-1) if letters[1:] else [gradient]
+                columns = (
+                    [gradient[..., v] for v in range(len(letters))] if letters[1:] else [gradient]
+                )
                 slopes += [column.reshape(y.shape).to(y.dtype) for column in columns]
         return slopes
 
@@ -161,9 +157,9 @@ def _request(signature_text: str, terms_text: str) -> _Request:
         reverse_first = _route(*_on_gradients(terms, signature))
     except ValueError:
         return _Request(signature, forward, None)
-    return _Request(
-        signature, forward, reverse_first if reverse_first.cost < forward.cost else None
-    )
+    # At equal cost, a plain backward pass has the least overhead.
+    cheaper = reverse_first.cost < forward.cost + (not reverse_first.plan.channels.orders)
+    return _Request(signature, forward, reverse_first if cheaper else None)
 
 
 def _route(terms: list[Term], pulled: list[int]) -> _Route:

@@ -23,7 +23,7 @@ from gradgrad._operators.evaluation import (
     require_real,
     zero_derivative,
 )
-from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Plan, plan_channels
+from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Plan, plan_channels, weighted_sum
 from gradgrad._torch.nodes import traced_size
 from gradgrad._torch.pytree import split_tensors, tree_flatten, tree_unflatten
 
@@ -83,9 +83,7 @@ def hessian(f: Function) -> Function:
         n, m = _width(at.inputs[0]), _width(at.output)
         if 0 < n <= _FEW_COORDINATES and (n + 1) * (n + 2) // 2 <= (1 + min(m, n)) * (1 + n):
             return _hessian_by_pairs(at)
-        with torch.enable_grad():
-            slopes = _jacobian(at, at.output)
-        return _jacobian(at, slopes).contiguous()
+        return _jacobian(at, _jacobian(at.intermediate(), at.output)).contiguous()
 
     return _at_each_point("hessian", f, derive)
 
@@ -139,6 +137,11 @@ def divergence(
             problem = f"f has {m} components for {len(chosen)} coordinates"
             raise ValueError(
                 complaint("divergence", f"{problem}; choose the coordinates with dims=")
+            )
+        if samples is None and m == len(chosen) and _prefers_reverse(m, m):
+            slopes = _jacobian(at, y).flatten(2)
+            return weighted_sum(
+                [(1, slopes[:, i if m == n else k, i]) for k, i in enumerate(chosen)]
             )
         seed = directions.seed(x)
         (jet,) = at.forward(SLOPES, [seed], [y])
@@ -261,10 +264,15 @@ def _by_coordinate(slopes: Tensor, x: Tensor) -> Tensor:
     return slopes.movedim(0, -1).reshape((*slopes.shape[1:], *x.shape[1:]))
 
 
+def _prefers_reverse(outputs: int, coordinates: int) -> bool:
+    # At equal cost, a few backward passes have less overhead than one stacked pass, and many more.
+    return 0 < outputs < coordinates or 0 < outputs == coordinates <= 3
+
+
 def _jacobian(at: Evaluation, y: Tensor) -> Tensor:
     (x,), m = at.inputs, _width(y)
     shape = (*y.shape, *x.shape[1:])
-    if not 0 < m < _width(x):
+    if not _prefers_reverse(m, _width(x)):
         (jet,) = at.forward(SLOPES, [_axes(x)], [y])
         if jet:
             return _by_coordinate(jet[0], x)

@@ -54,44 +54,41 @@ def follow_rows(
     root: GradientEdge, axis: int, last: GradientEdge
 ) -> tuple[Layout | None, list[Doubt]]:
     """Where the rows on `axis` of `root` lie in `last` (None: nowhere), and what may mix them."""
-    rows = traced_size(results_of(root.node)[root.output_nr].shape[axis])
-    layouts = {(root.node, root.output_nr): Layout(axis) if rows else LOST}
+    shape = results_of(root.node)[root.output_nr].shape
+    rows = traced_size(shape[axis]) or 0
+    layouts: dict[Any, Layout] = {(root.node, root.output_nr): Layout(axis) if rows else LOST}
     doubts = []
-    for node in upstream([last.node], {root.node}):
-        edges = node.next_functions
-        varying = [(index, edge) for index, edge in enumerate(edges) if edge in layouts]
+    shapes: dict[Any, Sequence[Any]] = {(root.node, root.output_nr): shape}
+    for node, edges in upstream([last.node], {root.node}):
+        varying = [index for index, edge in enumerate(edges) if edge in layouts]
         if not varying:
             continue
         results = results_of(node)
-        uses = [
-            _Use(
-                node,
-                index,
-                layouts[edge],
-                results_of(edge[0])[edge[1]].shape,
-                results[0].shape,
-                rows,
-            )
-            for index, edge in varying
-        ]
+        shape = results[0].shape
+        uses = [_Use(node, i, layouts[edges[i]], shapes[edges[i]], shape, rows) for i in varying]
         layout, known = _through(uses)
         if layout is None:
             doubts.append(Doubt(node, known))
             layout = _guess(uses[0])
-        for place in range(len(results)):
-            layouts[node, place] = layout
+        for place, result in enumerate(results):
+            layouts[node, place], shapes[node, place] = layout, result.shape if place else shape
     return layouts.get((last.node, last.output_nr)), doubts
 
 
 def _through(uses: list[_Use]) -> tuple[Layout | None, bool]:
-    rule = _RULES.get(kind_of(uses[0].node))
-    if rule is None or any(use.layout is LOST for use in uses):
-        return None, False
-    try:
-        found = {rule(use) for use in uses}
-    except NotSaved:
-        return None, False
-    return found.pop() if len(found) == 1 else None, True
+    """The layout of a node's result, and whether the node is understood."""
+    rule, found = _RULES.get(kind_of(uses[0].node)), None
+    for use in uses:
+        if rule is None or use.layout is LOST:
+            return None, False
+        try:
+            layout = rule(use)
+        except NotSaved:
+            return None, False
+        if layout is None or found not in (None, layout):
+            return None, True
+        found = layout
+    return found, True
 
 
 def _guess(use: _Use) -> Layout:
@@ -106,7 +103,8 @@ def _keeps_length(use: _Use) -> bool:
 
 
 def _broadcast(use: _Use) -> Layout:
-    return use.moved(use.layout.axis + len(use.result_shape) - len(use.shape))
+    added = len(use.result_shape) - len(use.shape)
+    return use.moved(use.layout.axis + added) if added else use.layout
 
 
 def _reshaped(use: _Use) -> Layout | None:

@@ -86,10 +86,10 @@ class RowCheck:
     def _find(self, y: Tensor, index: int, axis: int) -> str:
         """Evaluate again, this time noting where each node is made."""
         place = next((i for i, t in enumerate(tensors_in(self._output)) if t is y), 0)
-        xs = [x.clone() for x in self._xs]
-        root = get_gradient_edge(xs[index])
         origins = _Origins(restores_buffers=True)
-        with origins:
+        with torch.enable_grad(), origins:
+            xs = [x.clone() for x in self._xs]
+            root = get_gradient_edge(xs[index])
             again = tensors_in(self._f(*xs))[place]
         return origins.describe(_culprit(_survey(again, root, axis)[1]))
 

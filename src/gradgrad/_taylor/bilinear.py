@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Product, add
 from gradgrad._taylor.step import Step, rule
+from gradgrad._torch.nodes import traced_size
 
 
 def _leibniz(step: Step, a: Jet, b: Jet, names: tuple[str, str], op: Product) -> Jet:
@@ -18,7 +19,7 @@ def _leibniz(step: Step, a: Jet, b: Jet, names: tuple[str, str], op: Product) ->
 
 @rule("Mul")
 def _product(step: Step) -> Jet:
-    a, edges = step.broadcast(0), step.node.next_functions
+    a, edges = step.broadcast(0), step.edges
     if edges[0] == edges[1]:
         return step.algebra.multiply(a, a, value := step.saved.self, value)
     return _leibniz(step, a, step.broadcast(1), ("self", "other"), torch.mul)
@@ -44,23 +45,30 @@ def _quotient(step: Step) -> Jet:
 
 
 def _matrices(step: Step, first: int, names: tuple[str, str]) -> Any:
-    a, b = step.inputs[first : first + 2]
-    factors = [
-        getattr(step.saved, name) for name, other in zip(names, (b, a), strict=True) if other
-    ]
-    if any(factor.layout != torch.strided for factor in factors):
-        return NotImplemented
-    # The contracted axis is the only one that a product cannot broadcast.
-    a = {c: t.expand(*t.shape[:-1], step.input_shape(first)[-1]) for c, t in a.items()}
-    b = {c: t.expand(*t.shape[:-2], step.input_shape(first + 1)[-2], -1) for c, t in b.items()}
-    a_value, b_value = factors[0] if b else None, factors[-1] if a else None
+    a, b = step.inputs[first], step.inputs[first + 1]
+    a_value = getattr(step.saved, names[0]) if b else None
+    b_value = getattr(step.saved, names[1]) if a else None
+    for value in (a_value, b_value):
+        if value is not None and value.layout is not torch.strided:
+            return NotImplemented
+    depth = a_value.shape[-1] if b_value is None else b_value.shape[-2]  # type: ignore[union-attr]
+    a, b = _contractible(a, -1, depth), _contractible(b, -2, depth)
     return step.algebra.multiply(a, b, a_value, b_value, torch.matmul)
 
 
+def _contractible(jet: Jet, axis: int, length: int) -> Jet:
+    """The contracted axis is the only one that a product cannot broadcast."""
+    for c, t in jet.items():
+        if traced_size(t.shape[axis]) == 1:
+            jet = jet | {c: t.expand(*t.shape[:axis], length, *t.shape[axis:][1:])}
+    return jet
+
+
 def _affine(step: Step, product: Any) -> Any:
-    if product is NotImplemented:
-        return NotImplemented
-    return add((step.saved.beta, step.broadcast(0)), (step.saved.alpha, product))
+    alpha = step.saved.alpha
+    if product is NotImplemented or (alpha == 1 and not step.inputs[0]):
+        return product
+    return add((step.saved.beta, step.broadcast(0)), (alpha, product))
 
 
 @rule("Mm Bmm")

@@ -20,6 +20,10 @@ from gradgrad._torch.nodes import Saved
 Derivative = tuple[float, Tensor | None]
 
 
+def _complement(x: Tensor) -> Tensor:
+    return torch.rsub(x, 1)  # `1 - x`, without its detour through Python
+
+
 def _horner(coefficients: Sequence[float], x: Tensor) -> Derivative:
     """A polynomial, lowest power first, with its leading coefficient kept apart."""
     *rest, leading = coefficients
@@ -46,7 +50,8 @@ def _tanh_ratios(
     y: Callable[[], Tensor], s: Tensor, unit: float, rate: float
 ) -> Iterator[Derivative]:
     """Each derivative of tanh(rate x) over the first, where 1 - y² is `unit * s`."""
-    for k in count(1):
+    yield 1.0, None
+    for k in count(2):
         number, tensor = _horner([c * unit**n for n, c in enumerate(_tanh_polynomial(k))], s)
         if k % 2 == 0:
             tensor = y() if tensor is None else tensor * y()
@@ -65,13 +70,13 @@ Expansion = tuple[Tensor | None, Iterator[Derivative]]
 
 def _tanh(saved: Saved) -> Expansion:
     y = saved.result
-    s = 1 - y * y
+    s = _complement(y * y)
     return s, _tanh_ratios(lambda: y, s, 1.0, 1.0)
 
 
 def _sigmoid(saved: Saved) -> Expansion:
     y = saved.result
-    slope = y * (1 - y)
+    slope = y * _complement(y)
     return slope, _sigmoid_ratios(y, slope)
 
 
@@ -82,7 +87,7 @@ def _softplus(saved: Saved) -> Expansion:
 
     def ratios() -> Iterator[Derivative]:
         yield 1.0, None
-        rest = 1 - sigmoid
+        rest = _complement(sigmoid)
         yield beta, rest
         later = islice(_sigmoid_ratios(sigmoid, sigmoid * rest), 1, None)
         for k, (number, tensor) in enumerate(later, 2):
@@ -94,7 +99,7 @@ def _softplus(saved: Saved) -> Expansion:
 def _silu(saved: Saved) -> Expansion:
     x = saved.self
     sigmoid = x.sigmoid()
-    slope = sigmoid * (1 - sigmoid)
+    slope = sigmoid * _complement(sigmoid)
 
     def derivatives() -> Iterator[Derivative]:
         below, weight = sigmoid, 1.0

@@ -1,9 +1,9 @@
 """The walk along an autograd graph. It knows no operator."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from gradgrad._taylor.channels import Channels
 from gradgrad._taylor.fallback import by_reverse_mode
 from gradgrad._taylor.jets import Algebra, Jet
 from gradgrad._taylor.step import RULES, Step
-from gradgrad._torch.nodes import NotSaved, kind_of, results_of, upstream
+from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, upstream
 
 
 def propagate(
@@ -37,7 +37,7 @@ class _Table:
     """The jet of each result of each node, over those of the walk that this one serves."""
 
     def __init__(
-        self, jets: dict[Node, list[Jet]], outer: "_Table | None", view: Callable[[Jet], Jet]
+        self, jets: dict[Any, list[Jet]], outer: "_Table | None", view: Callable[[Jet], Jet]
     ) -> None:
         self.jets = jets  # An empty list marks a node that does not vary.
         self._outer, self._view = outer, view
@@ -63,43 +63,48 @@ def _follow(
     given = given or {}
     table = _Table(dict(given), outer, lambda jet: algebra.truncated(view(jet) if view else jet))
     last = [t.grad_fn for t in tensors if t.grad_fn is not None]
-    nodes = upstream(last, table)
-    readers = Counter([parent for node in nodes for parent, _ in node.next_functions] + last)
-    follow = partial(_follow, table)
-    for node in nodes:
-        edges = node.next_functions
-        inputs = [table.at(*edge) for edge in edges]
+    nodes = upstream(last, given if outer is None else table)
+    # Under `no_grad` nothing else holds a jet, so dropping it after its last use frees it.
+    last_reader = {parent: node for node, edges in nodes for parent, _ in edges}
+    kept = {*given, *last}
+    follow, jets, at = partial(_follow, table), table.jets, table.at
+    for node, edges in nodes:
+        inputs = [at(parent, place) for parent, place in edges]
         if not any(inputs):
-            table.jets[node] = []
+            jets[node] = []
             continue
-        table.jets[node] = _apply(Step(node, inputs, results_of(node), algebra, follow))
+        jets[node] = _apply(
+            Step(node, edges, Saved(node), inputs, results_of(node), algebra, follow)
+        )
         for parent, _ in edges:
-            readers[parent] -= 1
-            if not readers[parent] and table.jets.get(parent) and parent not in given:
-                del table.jets[parent]
-    return [table.at(t.grad_fn, t.output_nr) for t in tensors]
+            if last_reader[parent] is node and jets.get(parent) and parent not in kept:
+                del jets[parent]
+    return [at(t.grad_fn, t.output_nr) for t in tensors]
 
 
 def _apply(step: Step) -> list[Jet]:
     rule = RULES.get(kind_of(step.node))
-    jets = NotImplemented
-    if rule is not None and not _is_complex(step):
-        try:
-            jets = rule(step)
-        except NotSaved:
-            jets = NotImplemented
+    try:
+        jets = NotImplemented if rule is None or _is_complex(step) else rule(step)
+    except NotSaved:
+        jets = NotImplemented
     if jets is NotImplemented:
         jets = by_reverse_mode(step)
-    elif isinstance(jets, dict):
+    elif type(jets) is dict:
         jets = [jets]
-    return [
-        {c: t if t.dtype == result.dtype else t.to(result.dtype) for c, t in jet.items()}
-        for jet, result in zip(jets, step.results, strict=True)
-    ]
+    for place, result in enumerate(step.results):
+        dtype = result.dtype
+        for t in jets[place].values():
+            if t.dtype is not dtype:
+                jets[place] = {c: t.to(dtype) for c, t in jets[place].items()}
+                break
+    return jets
 
 
 def _is_complex(step: Step) -> bool:
     """The rules are for real numbers: they would miss the conjugates."""
-    if step.results[0].dtype.is_complex:
-        return True
-    return any(t.is_complex() for jet in step.inputs for t in jet.values())
+    for jet in step.inputs:
+        for t in jet.values():
+            if t.is_complex():
+                return True
+    return step.results[0].dtype.is_complex

@@ -47,7 +47,7 @@ def by_reverse_mode(step: Step) -> list[Jet]:
 
 
 def _linearised(step: Step) -> Push:
-    node, edges = step.node, step.node.next_functions
+    node, edges = step.node, step.edges
     varying = [index for index, jet in enumerate(step.inputs) if jet]
     places = differentiable_places(node)
     cotangents = [

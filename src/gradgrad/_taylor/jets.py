@@ -5,8 +5,9 @@ of directions if it is stacked. An axis along which it is constant may have leng
 does not depend on the row is computed once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import factorial
 from typing import NamedTuple
 
@@ -32,12 +33,14 @@ class Series(NamedTuple):
     factor: Tensor | None = None
 
 
-def weighted_sum(terms: Iterable[Term]) -> Tensor:
+def weighted_sum(terms: Sequence[Term]) -> Tensor:
     weight, total = _gathered(terms)
     return total if weight == 1 else total * weight
 
 
-def _gathered(terms: Iterable[Term]) -> Term:
+def _gathered(terms: Sequence[Term]) -> Term:
+    if len(terms) == 1:
+        return terms[0]
     (weight, total), *rest = sorted(terms, key=lambda term: (term[0] != 1, -abs(term[0])))
     for other, tensor in rest:
         total = total + tensor if other == weight else total.add(tensor, alpha=other / weight)
@@ -48,7 +51,7 @@ def add(*parts: tuple[float, Jet]) -> Jet:
     """A weighted sum of jets of one rank."""
     live = [(weight, jet) for weight, jet in parts if weight]
     channels = sorted({c for _, jet in live for c in jet})
-    return {c: weighted_sum((w, jet[c]) for w, jet in live if c in jet) for c in channels}
+    return {c: weighted_sum([(w, jet[c]) for w, jet in live if c in jet]) for c in channels}
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Algebra:
     channels: Channels
     order: int
 
-    @property
+    @cached_property
     def carried(self) -> list[int]:
         return [c for c, order in enumerate(self.channels.orders) if order <= self.order]
 
@@ -115,7 +118,9 @@ class Algebra:
         for k in range(2, min(self.order, len(series.derivatives)) + 1):
             powers.append(self._power(powers[k // 2 - 1], powers[(k + 1) // 2 - 1]))
         terms: dict[int, list[Term]] = {}
-        for k, (power, (number, tensor)) in enumerate(zip(powers, series[0], strict=False), 1):
+        for k, (power, (number, tensor)) in enumerate(
+            zip(powers, series.derivatives, strict=False), 1
+        ):
             for c, (weight, t) in power.items() if number else ():
                 term = weight * number / factorial(k), t if tensor is None else tensor * t
                 terms.setdefault(c, []).append(term)

@@ -253,7 +253,7 @@ def _masked(step: Step) -> Jet:
 
 @rule("Cat")
 def _concatenated(step: Step) -> Any:
-    if all(parent is not None for parent, _ in step.node.next_functions):
+    if all(parent is not None for parent, _ in step.edges):
         shapes: list[Any] = [step.input_shape(index) for index in range(len(step.inputs))]
     else:  # Only the backward pass knows the size of a piece that needs no gradient.
         shapes = [None if piece is None else piece.shape for piece in step.pull_ones()]

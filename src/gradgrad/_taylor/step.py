@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradgrad._taylor.jets import Algebra, Jet
-from gradgrad._torch.nodes import Metadata, Saved, results_of
+from gradgrad._torch.nodes import Edges, Metadata, Saved, results_of
 
 
 class Follow(Protocol):
@@ -31,21 +31,19 @@ class Step:
     """
 
     node: Node
+    edges: Edges
+    saved: Saved
     inputs: list[Jet]
     results: list[Metadata]
     algebra: Algebra
     follow: Follow
 
     @property
-    def saved(self) -> Saved:
-        return Saved(self.node)
-
-    @property
     def shape(self) -> list[int]:
         return self.results[0].shape
 
     def input_shape(self, index: int = 0) -> list[int]:
-        parent, place = self.node.next_functions[index]
+        parent, place = self.edges[index]
         assert parent is not None
         return results_of(parent)[place].shape
 
@@ -56,11 +54,14 @@ class Step:
 
     def broadcast(self, index: int = 0) -> Jet:
         """An argument's jet, in the rank and dtype of the result."""
-        rank, dtype = len(self.shape), self.results[0].dtype
-        jet, stacked = self.inputs[index], self.algebra.channels.stacked
-        if all(t.dim() == rank + stacked[c] and t.dtype == dtype for c, t in jet.items()):
+        if not (jet := self.inputs[index]):
             return jet
-        return {c: _lifted(t, stacked[c], rank).to(dtype) for c, t in jet.items()}
+        result, stacked = self.results[0], self.algebra.channels.stacked
+        rank, dtype = len(result.shape), result.dtype
+        for c, t in jet.items():
+            if t.dim() != rank + stacked[c] or t.dtype is not dtype:
+                return {c: _lifted(t, stacked[c], rank).to(dtype) for c, t in jet.items()}
+        return jet
 
     def follow_lower(self, tensor: Tensor) -> Jet:
         """The jet of a slope, which the chain rule needs to one order less."""

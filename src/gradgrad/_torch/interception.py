@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 function_mode_count = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
+without_innermost_mode = torch.overrides._pop_mode_temporarily
 
 
 def function_modes() -> list[TorchFunctionMode]:

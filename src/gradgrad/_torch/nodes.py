@@ -7,6 +7,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
+Edges = tuple[tuple[Node | None, int], ...]
+
 _UNSIGNED = 1 << 64
 
 
@@ -33,7 +35,9 @@ class Saved:
             value = getattr(self._node, "_saved_" + name)
         except AttributeError:
             raise NotSaved(name) from None
-        return tuple(map(_signed, value)) if type(value) is tuple else _signed(value)
+        if type(value) is int:
+            return _signed(value)
+        return tuple(map(_signed, value)) if type(value) is tuple else value
 
 
 def _signed(value: Any) -> Any:
@@ -68,19 +72,24 @@ def kind_of(node: Node) -> str:
     return "" if isinstance(node, BackwardCFunction) else type(node).__name__
 
 
-def upstream(last: Iterable[Node], known: Container[Node]) -> list[Node]:
-    """The nodes that `last` depend on, parents first, not looking past those in `known`."""
-    ordered: list[Node] = []
-    seen: set[Node] = set()
-    waiting = [(node, False) for node in last]
+def upstream(last: Iterable[Node], known: Container[Node]) -> list[tuple[Node, Edges]]:
+    """The nodes that `last` depend on, with their edges, parents first.
+
+    Leaves are left out, and so are the nodes in `known` and what lies behind them.
+    """
+    ordered: list[tuple[Node, Edges]] = []
+    seen: set[Node | None] = {None}
+    waiting: list[Any] = list(last)
     while waiting:
-        node, ready = waiting.pop()
-        if ready:
-            ordered.append(node)
-        elif node not in seen and node not in known:
-            seen.add(node)
-            waiting.append((node, True))
-            waiting += [(parent, False) for parent, _ in node.next_functions if parent is not None]
+        item = waiting.pop()
+        if type(item) is tuple:
+            ordered.append(item)
+        elif item not in seen:
+            seen.add(item)
+            if (edges := item.next_functions) and item not in known:
+                waiting.append((item, edges))
+                for parent, _ in edges:
+                    waiting.append(parent)
     return ordered
 
 
