@@ -135,6 +135,12 @@ def test_divergence_and_curl(device):
     assert_near(swirl, 1 + 3 * x[:, 1] ** 2)
 
 
+def test_a_large_batch_takes_its_directions_in_groups():
+    x = points(3000, 5)
+    assert_near(gg.jacobian(torch.sin)(x), x.cos().diag_embed(), 1e-14)
+    assert_near(gg.divergence(torch.sin)(x), x.cos().sum(1), 1e-14)
+
+
 def test_operators_nest():
     field, x = tanh_network(3, 5, 5, 3), points(4, 3)
 

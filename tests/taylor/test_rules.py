@@ -63,6 +63,7 @@ WITH_RULES = {
     "powers": lambda a: a**3 + a**1 + a**0 + (a + 2) ** -1.5 + 2**a,
     "tensor power": lambda a, b: (a + 2) ** b,
     "sums": lambda a, b: torch.add(a, b[0], alpha=2) - b[1, 1] + (3 - a).sub(b, alpha=0.5),
+    "writes": lambda a, b: a.clone().copy_(b[0]).mul_(a).sin_().add_(b),
     "rsub": lambda a, b: torch.rsub(a, b, alpha=3),
     "products": lambda a, b: a * b[0] * K + 2 * a * a,
     "product with itself": lambda a: a * a,
@@ -113,7 +114,7 @@ WITH_RULES = {
     "solve vector": lambda a, b: torch.linalg.solve(square(a), b[:, 0]),
     "inverse": lambda a: torch.linalg.inv(square(a)),
     "slogdet": lambda a: torch.linalg.slogdet(square(a)).logabsdet,
-    "gradient": lambda a: gg.grad(lambda z: (z.tanh() * z.sigmoid())[1:, 0].sum())(a),
+    "gradient": lambda a: gg.grad(lambda z: (z.tanh() * z.sigmoid()).softmax(1)[1:, 0].sum())(a),
     "checkpoint": lambda a: checkpoint(lambda z: z.tanh() * z, a, use_reentrant=False),
 }
 

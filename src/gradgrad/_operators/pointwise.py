@@ -23,7 +23,8 @@ from gradgrad._operators.evaluation import (
     require_real,
     zero_derivative,
 )
-from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Plan, plan_channels, weighted_sum
+from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Jet, Plan, plan_channels, weighted_sum
+from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
 from gradgrad._torch.pytree import split_tensors, tree_flatten, tree_unflatten
 
@@ -33,6 +34,8 @@ Dims = int | Iterable[int] | None
 
 # Past this many coordinates, a tensor for each second derivative costs more calls than it saves.
 _FEW_COORDINATES = 6
+# Rows times directions in one eager pass. More would only push its tensors out of the cache.
+_ROWS_AT_ONCE = 8192
 
 
 def taylor(f: Callable[[Any], Any], x: Any, v: Any, order: int) -> tuple[Any, ...]:
@@ -139,17 +142,16 @@ def divergence(
                 complaint("divergence", f"{problem}; choose the coordinates with dims=")
             )
         if samples is None and m == len(chosen) and _prefers_reverse(m, m):
-            slopes = _jacobian(at, y).flatten(2)
+            matrix = _jacobian(at, y).flatten(2)
             return weighted_sum(
-                [(1, slopes[:, i if m == n else k, i]) for k, i in enumerate(chosen)]
+                [(1, matrix[:, i if m == n else k, i]) for k, i in enumerate(chosen)]
             )
         seed = directions.seed(x)
-        (jet,) = at.forward(SLOPES, [seed], [y])
-        if not jet:
+        if (slopes := _along(at, seed, y)) is None:
             return zero_derivative(y.sum(1))
         along = seed[0].reshape(*seed[0].shape[:2], n)
         along = along if m == n else torch.stack([along[..., i] for i in chosen], -1)
-        return directions.averaged((jet[0] * along.to(y.dtype)).sum(2).sum(0))
+        return directions.averaged((slopes * along.to(y.dtype)).sum(2).sum(0))
 
     return _at_each_point("divergence", f, derive)
 
@@ -264,6 +266,17 @@ def _by_coordinate(slopes: Tensor, x: Tensor) -> Tensor:
     return slopes.movedim(0, -1).reshape((*slopes.shape[1:], *x.shape[1:]))
 
 
+def _along(at: Evaluation, seed: Jet, y: Tensor) -> Tensor | None:
+    """The slope of `y` along each of a stack of directions, or None if it is zero."""
+    stacks = list(seed.values())
+    if stacks and not tracing():  # A compiled step keeps to the cache by itself.
+        stacks = list(stacks[0].split(max(_ROWS_AT_ONCE // max(y.shape[0], 1), 1)))
+    jets = [at.forward(SLOPES, [{0: stack}], [y])[0] for stack in stacks]
+    if not jets or not jets[0]:
+        return None
+    return torch.cat([jet[0] for jet in jets]) if jets[1:] else jets[0][0]
+
+
 def _prefers_reverse(outputs: int, coordinates: int) -> bool:
     # At equal cost, a few backward passes have less overhead than one stacked pass, and many more.
     return 0 < outputs < coordinates or 0 < outputs == coordinates <= 3
@@ -273,9 +286,8 @@ def _jacobian(at: Evaluation, y: Tensor) -> Tensor:
     (x,), m = at.inputs, _width(y)
     shape = (*y.shape, *x.shape[1:])
     if not _prefers_reverse(m, _width(x)):
-        (jet,) = at.forward(SLOPES, [_axes(x)], [y])
-        if jet:
-            return _by_coordinate(jet[0], x)
+        if (slopes := _along(at, _axes(x), y)) is not None:
+            return _by_coordinate(slopes, x)
     else:
         rows = [at.reverse(y, unit.expand(y.shape))[0] for unit in _axes(y)[0].unbind()]
         if found := [row for row in rows if row is not None]:

@@ -87,6 +87,12 @@ def _sigmoid_backward(step: Step) -> Tensor:
     return step.saved.grad_output * (y * (1 - y))
 
 
+def _softmax_backward(step: Step) -> Tensor:
+    y = step.saved.output
+    weighted = step.saved.grad_output * y
+    return weighted - y * weighted.sum(step.saved.dim, keepdim=True)
+
+
 def _glu(step: Step) -> Tensor:
     value, gate = step.saved.self.chunk(2, step.saved.dim)
     return value * gate.sigmoid()
@@ -138,6 +144,7 @@ _FORMULAS: dict[str, Formula] = {
     "NativeBatchNorm CudnnBatchNorm": _frozen_batch_norm,
     "Glu": _glu,
     "PreluKernel": _prelu,
+    "SoftmaxBackwardData": _softmax_backward,
     "TanhBackward": _tanh_backward,
     "SigmoidBackward": _sigmoid_backward,
 }

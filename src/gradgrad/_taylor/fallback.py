@@ -50,8 +50,9 @@ def _linearised(step: Step) -> Push:
     node, edges = step.node, step.edges
     varying = [index for index, jet in enumerate(step.inputs) if jet]
     places = differentiable_places(node)
+    # Any value would do, but a backward may treat a gradient of exactly zero specially.
     cotangents = [
-        torch.zeros(result.shape, dtype=result.dtype, device=result.device)
+        torch.ones(result.shape, dtype=result.dtype, device=result.device)
         for result in (step.results[place] for place in places)
     ]
     reached: list[int] = []

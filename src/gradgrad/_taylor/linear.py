@@ -214,6 +214,13 @@ def _moved(step: Step) -> Jet:
     return {c: t.to(step.results[0].device) for c, t in step.broadcast().items()}
 
 
+def _overwritten(step: Step) -> Jet:
+    return {c: t.to(step.results[0].device) for c, t in step.broadcast(1).items()}
+
+
+RULES["CopyBackwards"] = _overwritten
+
+
 @rule("Neg")
 def _negated(step: Step) -> Jet:
     return add((-1, step.inputs[0]))
