@@ -87,7 +87,7 @@ def test_the_laplacian_of_a_model(name, prepare):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript():
-    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 1)).double()
+    model = tanh_network(3, 4, 4, 1)
     assert_laplacian_is_right(torch.jit.script(model), lambda f: f)
 
 
