@@ -112,6 +112,27 @@ def test_an_intermediate_tensor_and_a_target_computed_beforehand():
     assert_trains_as(got, loss(hidden + move), model.parameters())
 
 
+@eager_and_compiled
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("site", ["weight", "module"])
+def test_inside_a_scan(prepare, recompute, site):
+    layer, xs = nn.Linear(2, 2).double(), batch(4, 3, 2)
+    at, step = layer if site == "module" else layer.weight, lambda h, x: (layer(h + x).sin(), None)
+
+    def unrolled():
+        h = torch.zeros_like(xs[0])
+        for x in xs:
+            h, _ = step(h, x)
+        return h.sum()
+
+    def attack(xs):
+        loss = lambda: gg.scan(step, torch.zeros_like(xs[0]), xs, recompute=recompute)[0].sum()  # noqa: E731
+        return adversarial(loss, at, 0.1).perturbed
+
+    expected = adversarial(unrolled, at, 0.1).perturbed
+    assert_trains_as(prepare(attack)(xs), expected, layer.parameters())
+
+
 def test_sparse_embeddings():
     embed, tokens = nn.Embedding(5, 4, sparse=True), torch.tensor([1, 3])
     clean, perturbed = adversarial(lambda: embed(tokens).sum(), embed.weight, 0.5)

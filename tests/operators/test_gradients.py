@@ -232,6 +232,31 @@ def test_several_outputs_are_refused(f):
         gg.grad(f)(points(5, 3))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x - x.mean(0)).square().sum(1),
+        lambda x: x.roll(1, 0)[:, :1],
+        lambda x: x.sum(0),
+        nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 1)).double(),
+    ],
+    ids=["centred", "rolled", "columns", "batch norm"],
+)
+def test_a_model_that_mixes_rows_is_refused(f):
+    x = points(3, 3)
+    for call in (gg.grad(f), gg.grad(f, wrt=x), lambda x: torch.vmap(gg.grad(f))(x[None])):
+        with pytest.raises(DerivativeError, match=r"mixes.*jacobian.*\.sum\(\)"):
+            call(x)
+
+
+def test_rows_of_several_arguments():
+    x, t = points(3, 2), points(3)
+    by_x, by_t = gg.grad(lambda x, t: x.square().sum(1) * t, (0, 1))(x, t)
+    assert_close((by_x, by_t), (2 * x * t[:, None], x.square().sum(1)))
+    with pytest.raises(DerivativeError, match="mixes"):
+        gg.grad(torch.mv, (0, 1))(points(3, 3), t)
+
+
 def test_a_vector_of_a_vector_is_not_taken_for_rows():
     with pytest.raises(DerivativeError, match="jacobian"):
         gg.grad(torch.sin)(points(5))

@@ -1,6 +1,7 @@
 """`gradient_penalty` and `jacobian_penalty`."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Literal, overload
 
@@ -11,7 +12,9 @@ from gradgrad._core.boundary import run_operator
 from gradgrad._core.location import user_location
 from gradgrad._core.reverse import Pullback
 from gradgrad._losses.norms import root, row_axes, squared_norm
+from gradgrad._operators.pointwise import jacobian
 from gradgrad._operators.primals import describe, evaluate, require_callable
+from gradgrad._operators.rows import RowCheck
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -65,7 +68,7 @@ def gradient_penalty(
     _check_target(target, x)
 
     def compute() -> Tensor | tuple[Tensor, Tensor]:
-        pull = _pullback("gradient_penalty", f, x.detach())
+        pull = Pullback(lambda x: (_output("gradient_penalty", f, x), None), [x.detach()])
         (gradient,) = pull([torch.ones_like(pull.output)])
         rows = squared_norm(gradient, row_axes(x))
         # At a target of 0 the square needs no root, and so is smooth at a gradient of 0.
@@ -105,24 +108,27 @@ def jacobian_penalty(
         )
 
     def exact() -> Tensor:
-        from gradgrad._operators.pointwise import jacobian
-
         matrix = jacobian(f)(x)
         return squared_norm(matrix, row_axes(matrix))
 
     def estimated(count: int) -> Tensor:
-        pull = _pullback("jacobian_penalty", f, x)
-        y = pull.output
+        pull = Pullback(row_by_row, [x])
+        squares = []
+        for _ in range(count):
+            signs = 2 * torch.empty_like(pull.output).bernoulli_(0.5, generator=generator) - 1
+            squares.append(squared_norm(pull([signs])[0], row_axes(x)))
+        return sum(squares[1:], squares[0]) / count
+
+    def row_by_row(root: Tensor) -> tuple[Tensor, None]:
+        rows = RowCheck(partial(_output, "jacobian_penalty", f), [root])
+        y = rows.evaluate()
         if y.ndim == 0 or y.shape[0] != x.shape[0]:
             raise ValueError(
                 f"{user_location()}: jacobian_penalty needs `f` to return a row for each row of "
                 f"`x`, and it returned {describe(y)} for {describe(x)}."
             )
-        total = 0
-        for _ in range(count):
-            signs = 2 * torch.empty_like(y).bernoulli_(0.5, generator=generator) - 1
-            total = total + squared_norm(pull([signs])[0], row_axes(x))
-        return total / count
+        rows.refuse_mixing(y)
+        return y, None
 
     return run_operator(
         "jacobian_penalty",
@@ -130,17 +136,14 @@ def jacobian_penalty(
     )
 
 
-def _pullback(operator: str, f: Callable[[Tensor], Tensor], x: Tensor) -> Pullback:
-    def checked(root: Tensor) -> tuple[Tensor, None]:
-        output, _ = evaluate(operator, lambda: f(root), [root], has_aux=False)
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            raise TypeError(
-                f"{user_location()}: {operator} needs `f` to return a floating-point tensor, and "
-                f"it returned {describe(output)}. Pick one, as in `lambda x: model(x).logits`."
-            )
-        return output, None
-
-    return Pullback(checked, [x])
+def _output(operator: str, f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    output, _ = evaluate(operator, lambda: f(x), [x], has_aux=False)
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        raise TypeError(
+            f"{user_location()}: {operator} needs `f` to return a floating-point tensor, and it "
+            f"returned {describe(output)}. Pick one, as in `lambda x: model(x).logits`."
+        )
+    return output
 
 
 def _check_arguments(operator: str, f: object, x: object, reduction: str) -> None:

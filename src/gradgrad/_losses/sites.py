@@ -10,6 +10,7 @@ from gradgrad._core.location import user_location
 from gradgrad._core.rerooting import RefuseRerooting
 from gradgrad._core.substitution import Substitution, Surroundings
 from gradgrad._operators.primals import describe
+from gradgrad._scan.loop import traced_steps, unroll_steps_since
 from gradgrad._torch.pytree import split_tensors
 from gradgrad.errors import DerivativeError
 
@@ -40,12 +41,14 @@ def _with_tensor_moved(loss: Callable[[], Any], at: Tensor, move: Move) -> Tenso
 
 def _with_outputs_moved(loss: Callable[[], Any], at: nn.Module, move: Move) -> Tensor:
     thread, surroundings, calls = threading.get_ident(), Surroundings(), 0
-    rerooting = RefuseRerooting([])
+    rerooting, depth = RefuseRerooting([]), traced_steps()
 
     def move_output(module: nn.Module, args: Any, output: Any) -> Any:
         nonlocal calls
         if threading.get_ident() != thread:
             return output
+        # A scan that traces its step once would move all the steps alike.
+        unroll_steps_since(depth)
         if place := surroundings.hidden_place():
             raise DerivativeError(_unmovable(f"in {place}, at {user_location()}"))
         tensors, rebuild = split_tensors(output)

@@ -14,7 +14,8 @@ from gradgrad._torch.functorch import followed_by_innermost, transforms_active
 from gradgrad._torch.pytree import tensors_in, tree_leaves, tree_map
 from gradgrad.errors import DerivativeError
 
-Evaluation = Callable[[Sequence[Tensor]], tuple[Any, Any]]
+Evaluation = Callable[..., tuple[Tensor, Any]]
+Check = Callable[[Tensor, Sequence[Tensor]], None]
 
 
 def kept(wrt: Any) -> Any:
@@ -31,23 +32,30 @@ def with_parameters(wrt: Any) -> Any:
     return tree_map(lambda x: dict(x.named_parameters()) if isinstance(x, nn.Module) else x, wrt)
 
 
-def closure_pullback(f: Evaluation, tensors: list[Tensor]) -> "Pullback | _RecordedPullback":
-    """As `Pullback`, where `f(roots)` reads `tensors` by itself and returns one tensor and aux."""
+def closure_pullback(
+    f: Evaluation, tensors: list[Tensor], check: Check
+) -> "Pullback | _RecordedPullback":
+    """As `Pullback`, where `f(*roots) -> (value, aux)` reads `tensors` by itself.
+
+    The roots are the tensors that autograd follows, and `check(value, roots)` sees their graph.
+    """
     if transforms_active():
         direct = all(map(followed_by_innermost, tensors))
     else:
         direct = not any(x.is_inference() for x in tensors)
-    return _RecordedPullback(f, tensors) if direct else _substituted_pullback(f, tensors)
+    return (_RecordedPullback if direct else _substituted_pullback)(f, tensors, check)
 
 
 class _RecordedPullback:
     """Autograd's own answer, which follows history, custom Functions and TorchScript."""
 
-    def __init__(self, f: Evaluation, tensors: list[Tensor]) -> None:
+    def __init__(self, f: Evaluation, tensors: list[Tensor], check: Check) -> None:
         self._attached, self._tensors = torch.is_grad_enabled(), tensors
         self._frozen = [x for x in tensors if not x.requires_grad]
-        with requiring_grad(self._frozen), torch.enable_grad(), _Reads(tensors) as self._reads:
-            self._recorded, aux = f(tensors)
+        with requiring_grad(self._frozen), torch.enable_grad():
+            with _Reads(tensors) as self._reads:
+                self._recorded, aux = f(*tensors)
+            check(self._recorded, tensors)
         self.output, self.aux = settled((self._recorded, aux), attach=self._attached)
 
     def __call__(self, cotangents: Sequence[Tensor], *, detach: bool = False) -> list[Tensor]:
@@ -80,7 +88,7 @@ class _Reads(TorchFunctionMode):
         return result
 
 
-def _substituted_pullback(f: Evaluation, tensors: list[Tensor]) -> Pullback:
+def _substituted_pullback(f: Evaluation, tensors: list[Tensor], check: Check) -> Pullback:
     """Where autograd cannot be asked, the closed-over tensors are turned into arguments."""
     if len({id(x) for x in tensors}) < len(tensors):
         raise ValueError(f"{user_location()}: `wrt` names a tensor twice. Name each one once.")
@@ -94,10 +102,11 @@ def _substituted_pullback(f: Evaluation, tensors: list[Tensor]) -> Pullback:
 
     def of_stand_ins(*stand_ins: Tensor) -> tuple[Any, Any]:
         with Substitution(tensors, stand_ins, refusal) as substitution:
-            output, aux = f(stand_ins)
+            output, aux = f(*stand_ins)
         substitution.refuse_missed_reads(output, history=True)
         if not substitution.was_read:
             raise _unreached()
+        check(output, stand_ins)
         return output, aux
 
     return Pullback(of_stand_ins, tensors)

@@ -11,7 +11,13 @@ from gradgrad._core.location import user_location
 from gradgrad._core.reverse import Pullback
 from gradgrad._operators.closures import closure_pullback, kept, with_parameters
 from gradgrad._operators.primals import describe, evaluate, require_callable, split_primals
+from gradgrad._operators.rows import RowCheck
 from gradgrad.errors import DerivativeError
+
+_MIXING_ADVICE = (
+    "No row has a gradient or a `gg.jacobian` of its own. Put batch norm in eval mode, or return "
+    "`.sum()` if the gradient of the batch's total is meant"
+)
 
 
 def grad(
@@ -99,23 +105,41 @@ class _Gradient:
         self._wrt = kept(wrt)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, Any]:
-        if self._wrt is None:
-            positions = self._positions(len(args))
-            primals, rebuild = split_primals(self._operator, tuple(args[i] for i in positions))
-
-            def of_primals(*roots: Tensor) -> tuple[Tensor, Any]:
-                changed = dict(zip(positions, rebuild(roots), strict=True))
-                given = [changed.get(i, arg) for i, arg in enumerate(args)]
-                return self._evaluate(lambda: self._f(*given, **kwargs), roots)
-
-            pull: Any = Pullback(of_primals, primals)
-        else:
-            primals, rebuild = split_primals(self._operator, (with_parameters(self._wrt),))
-            pull = closure_pullback(
-                lambda roots: self._evaluate(lambda: self._f(*args, **kwargs), roots), primals
-            )
+        differentiate = self._by_arguments if self._wrt is None else self._by_closure
+        pull, rebuild = differentiate(args, kwargs)
         gradients = rebuild(pull([torch.ones_like(pull.output)], detach=self._detach))
         return pull.output, pull.aux, gradients if self._several else gradients[0]
+
+    def _by_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        positions = self._positions(len(args))
+        primals, rebuild = split_primals(self._operator, tuple(args[i] for i in positions))
+
+        def of_primals(*roots: Tensor) -> tuple[Tensor, Any]:
+            changed = dict(zip(positions, rebuild(roots), strict=True))
+            given = [changed.get(i, arg) for i, arg in enumerate(args)]
+            return self._evaluate(lambda: self._f(*given, **kwargs), roots)
+
+        def checked(*roots: Tensor) -> tuple[Tensor, Any]:
+            rows = RowCheck(of_primals, roots, _MIXING_ADVICE)
+            value, aux = rows.evaluate()
+            if not is_one_number(value):
+                rows.refuse_mixing(value)
+            return value, aux
+
+        return Pullback(checked, primals), rebuild
+
+    def _by_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        primals, rebuild = split_primals(self._operator, (with_parameters(self._wrt),))
+
+        def of_closure(*roots: Tensor) -> tuple[Tensor, Any]:
+            return self._evaluate(lambda: self._f(*args, **kwargs), roots)
+
+        def check(value: Tensor, roots: Sequence[Tensor]) -> None:
+            # Copies of closed-over tensors cannot be passed in, so the culprit is not looked for.
+            if not is_one_number(value):
+                RowCheck(lambda *copies: value, roots, _MIXING_ADVICE).refuse_mixing(value)
+
+        return closure_pullback(of_closure, primals, check), rebuild
 
     def _positions(self, count: int) -> list[int]:
         if any(not -count <= position < count for position in self._argnums):
