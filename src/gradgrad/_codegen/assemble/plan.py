@@ -41,6 +41,11 @@ def _check_indices(workspace: int) -> None:
         raise Surprise
 
 
+def _launcher(target: Target) -> Callable[[bytes], None]:
+    (address,) = jit.load([Driver()], target).values()
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)  # it runs without the interpreter's lock
+
+
 class Plan:
     """`run(inputs, sizes, table, workspace, scratch, threads)` gives the graph's outputs."""
 
@@ -165,10 +170,7 @@ class _Writer:
         words = [fields.get(name, Code(name)) for name in CALL]
         words += [Code(f"{self.tensors.memory(op)}.data_ptr()") for op in tensors]
         record = source.call(struct.Struct(f"{len(words)}q").pack, words, {})
-        (driver,) = jit.load([Driver()], self.target).values()
-        source.lines.append(
-            source.call(ctypes.CFUNCTYPE(None, ctypes.c_char_p)(driver), [record], {})
-        )
+        source.lines.append(source.call(_launcher(self.target), [record], {}))
         if any(isinstance(op, Gather | Scatter) for op in ops):
             source.lines.append(source.call(_check_indices, [Code("workspace")], {}))
 

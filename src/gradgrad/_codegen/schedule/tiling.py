@@ -93,7 +93,8 @@ def operand_tiling(op: Op, tiling: Tiling, read: Read) -> Tiling | None:
 
 def stays_in_tile(op: Op, read: Read, tilings: Mapping[Op, Tiling]) -> bool:
     theirs = tilings.get(read.base)
-    if theirs is None or accumulates(read.base, theirs):
+    is_table = isinstance(op, Gather) and read is op.reads[0]
+    if theirs is None or is_table or accumulates(read.base, theirs):
         return False
     return operand_tiling(op, tilings[op], read) == theirs
 
