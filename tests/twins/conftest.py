@@ -6,7 +6,10 @@ from gradgrad._core import registry as tables
 @pytest.fixture
 def registry():
     """Forget what the test registers."""
-    saved = [(table, table.copy()) for table in (tables.TWINS, tables.ALWAYS, tables.BY_ATEN_NAME)]
+    saved = [
+        (table, table.copy())
+        for table in (tables.TWINS, tables.ALWAYS, tables.FORWARD_ONLY, tables.BY_ATEN_NAME)
+    ]
     yield
     for table, contents in saved:
         table.clear()

@@ -35,6 +35,31 @@ OPERATORS = {
     if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")
 }
 
+_FUNCTIONAL = """
+    batch_norm conv_transpose1d conv_transpose2d conv_transpose3d cosine_embedding_loss
+    cosine_similarity cross_entropy ctc_loss embedding embedding_bag glu grid_sample hardsigmoid
+    huber_loss instance_norm layer_norm max_unpool1d max_unpool2d max_unpool3d mish
+    multi_margin_loss multilabel_margin_loss normalize pairwise_distance pdist rms_norm
+    soft_margin_loss softmin triplet_margin_loss
+"""
+_OTHERS = """
+    __rpow__ _batch_norm_with_update _native_batch_norm_legit _segment_reduce.lengths
+    _segment_reduce.offsets as_strided_scatter cdist cholesky cholesky_inverse combinations copysign
+    cumprod dist grid_sampler_2d grid_sampler_3d i0 index_reduce.amax index_reduce.mean
+    index_reduce.prod linalg.det linalg.eigvals linalg.eigvalsh linalg.householder_product
+    linalg.lstsq linalg.matrix_norm linalg.norm linalg.slogdet linalg.solve linalg.solve_ex
+    linalg.tensorsolve linalg.vector_norm log_softmax log_softmax.with_dtype logaddexp logaddexp2
+    logcumsumexp logdet logsumexp masked_select native_batch_norm native_layer_norm norm ormqr pow
+    prod renorm scatter_reduce.prod sinc softmax softmax.with_dtype special.i0e special.i1
+    special.i1e std std_mean triangular_solve
+"""
+TWINNED = [
+    name
+    for name in [f"nn.functional.{name}" for name in _FUNCTIONAL.split()] + _OTHERS.split()
+    if name in OPERATORS
+]
+"""The operators that meet a twin, but for attention, which has tests of its own."""
+
 LAYERS = {
     f"{info.name}.{'train' if training else 'eval'}": (info, training)
     for info in module_db
@@ -51,6 +76,10 @@ def _describe(tree):
 
 def _dense(x):
     return x.to_dense() if isinstance(x, torch.Tensor) and x.layout != torch.strided else x
+
+
+def _in_double(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64))
 
 
 def _case(call, tree, description):
@@ -70,7 +99,7 @@ def _case(call, tree, description):
         outputs = tree_leaves(call(*tree_unflatten(filled, spec)))
         return [_dense(y) for y in outputs if isinstance(y, torch.Tensor)]
 
-    return Case(f, [leaves[i].detach() for i in moving], description)
+    return Case(f, [_in_double(leaves[i].detach()) for i in moving], description)
 
 
 def _spread(cases, count):

@@ -9,7 +9,8 @@ from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
 
-from gradgrad._core.registry import TWINS, registry_version
+from gradgrad._core.registry import FORWARD_ONLY, TWINS, registry_version
+from gradgrad._torch.interception import in_forward_mode
 
 _HAND_OVERS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -42,14 +43,18 @@ def opened(function: FunctionType) -> Callable[..., Any]:
 
 def hides_twins(function: FunctionType) -> bool:
     """Whether the body of `function`, or of a helper beside it, names an operator with a twin."""
-    return _hides_twins(function, registry_version())
+    return _hides_twins(function, in_forward_mode(), registry_version())
 
 
 @lru_cache(maxsize=1024)
-def _hides_twins(function: FunctionType, _version: int) -> bool:
+def _hides_twins(function: FunctionType, forward: bool, _version: int) -> bool:
     if not any(name in _HAND_OVERS for name in function.__code__.co_names):
         return False
-    twinned = {getattr(op, "__name__", None) for op in TWINS}
+    twinned = {
+        getattr(op, "__name__", "").removeprefix("linalg_").removeprefix("special_")
+        for op in TWINS
+        if forward or op not in FORWARD_ONLY
+    }
     pending, seen = [function], {function}
     while pending:
         names = pending.pop().__code__.co_names

@@ -16,11 +16,12 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._core.composites import hides_twins, opened
 from gradgrad._core.graph_errors import Translation
 from gradgrad._core.patches import patched
-from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, TWINS
+from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, TWINS
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import (
     ATEN_TYPES,
     aten_name,
+    carries_tangents,
     function_mode_count,
     function_modes,
     in_dispatch_mode,
@@ -51,7 +52,7 @@ class _TwinMode(TorchFunctionMode):
         if type(func) in ATEN_TYPES and func not in TWINS:
             op = BY_ATEN_NAME.get(aten_name(func) or "", func)
         result = NotImplemented
-        if op in TWINS and (op in ALWAYS or _may_be_differentiated(args, kwargs)):
+        if op in TWINS and _needs_twin(op, args, kwargs):
             with self:
                 result = expand(TWINS[op], args, kwargs)
         if result is NotImplemented and type(func) is FunctionType and hides_twins(func):
@@ -76,7 +77,11 @@ def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         running.discard(id(body))
 
 
-def _may_be_differentiated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _needs_twin(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if op in FORWARD_ONLY:
+        return carries_tangents()
+    if op in ALWAYS:
+        return True
     if torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values())):
         return True
     # Another mode may follow tensors that do not require grad.

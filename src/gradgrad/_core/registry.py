@@ -18,6 +18,9 @@ TWINS: dict[Any, Callable[..., Any]] = {}
 ALWAYS: set[Any] = set()
 """The operators whose twin runs even where nothing can differentiate the call."""
 
+FORWARD_ONLY: set[Any] = set()
+"""The operators that are right in reverse mode, whose twin runs only in forward mode."""
+
 BY_ATEN_NAME: dict[str, Any] = {}
 """The operators of `TWINS` that `torch.ops.aten` has too. Exported models call them there."""
 
@@ -29,13 +32,14 @@ def registry_version() -> int:
     return _version
 
 
-def twin_of(*ops: Any, always: bool = False) -> Callable[[Twin], Twin]:
+def twin_of(*ops: Any, always: bool = False, forward_only: bool = False) -> Callable[[Twin], Twin]:
     """Declare a built-in twin. It may return `NotImplemented` to keep PyTorch's kernel."""
 
     def declare(twin: Twin) -> Twin:
         global _version
         TWINS.update(dict.fromkeys(ops, twin))
-        ALWAYS.update(ops if always else ())
+        for table, chosen in ((ALWAYS, always), (FORWARD_ONLY, forward_only)):
+            (table.update if chosen else table.difference_update)(ops)
         BY_ATEN_NAME.update({op.__name__: op for op in ops if isinstance(op, BuiltinFunctionType)})
         _version += 1
         return twin

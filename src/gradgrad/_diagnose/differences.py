@@ -52,8 +52,10 @@ class Curve:
         self.origin = torch.zeros((), dtype=torch.float64, device=inputs[0].device)
         self._inputs = [(x.detach(), self._noise(x), self._noise(x)) for x in inputs]
         self._outputs = []
+        self.is_defined = True
         for y in self._evaluate(self.origin):
             y = y.detach()
+            self.is_defined &= not y.isnan().any()
             finite = y.isfinite()
             centre = y.where(finite, 0)
             scale = max(1.0, float(centre.abs().max())) if y.numel() else 1.0
@@ -116,6 +118,10 @@ def differentiate(g: Scalar, modes: str, *, func: bool = False) -> Scalar:
     return g
 
 
+def _alike(a: float, b: float) -> bool:
+    return abs(a - b) <= 1e-2 * max(abs(a), abs(b), 1e-2)
+
+
 def judge(curve: Curve, mixes: Iterable[str], *, func: bool = False) -> Iterator[Verdict]:
     """A verdict on each mix, lowest order first.
 
@@ -141,13 +147,17 @@ def judge(curve: Curve, mixes: Iterable[str], *, func: bool = False) -> Iterator
                 trusted.setdefault(len(modes), modes)
                 return Verdict(modes, "right", found, estimate)
             estimates.append(estimate)
-        # Where the function jumps or has a kink, the slopes on the two sides disagree.
+        # At a kink the slopes on the two sides disagree, and at a jump those of two steps do.
         step, here = _STEPS[0], value(below, 0.0)
         left, right = ((value(below, side) - here) / side for side in (-step, step))
-        if not abs(left - right) <= 1e-2 * max(abs(left), abs(right), 1e-2):
+        if not (
+            _alike(left, right) and any(_alike(estimates[0], other) for other in estimates[1:])
+        ):
             return Verdict(modes, "no oracle", found, estimates[0])
+        if math.isfinite(found):
+            return Verdict(modes, "wrong", found, estimates[0])
         return Verdict(
-            modes, "wrong" if math.isfinite(found) else "not finite", found, estimates[0]
+            modes, "not finite" if curve.is_defined else "no oracle", found, estimates[0]
         )
 
     for modes in sorted(mixes, key=len):

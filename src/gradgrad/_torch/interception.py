@@ -26,6 +26,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def carries_tangents() -> bool:
+    """Whether an operator called here would compute tangents. A Function's `forward` would not."""
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
 def dispatch_modes() -> list[object]:
     """The dispatch modes that are on, from the last to see an operator to the first."""
     count = torch._C._len_torch_dispatch_stack()

@@ -1,7 +1,12 @@
-"""The dtypes that PyTorch's kernels work in, for twins to keep."""
+"""What twins keep of PyTorch's kernels: their dtypes, their values and their errors."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from gradgrad._torch.pytree import map_tensors
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -19,3 +24,9 @@ def autocasts(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`."""
     kind = x.device.type
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def undifferentiated(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The kernel's own result, as a constant. It checks the arguments and settles the dtype."""
+    args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
+    return kernel(*args, **kwargs)

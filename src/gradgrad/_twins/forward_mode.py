@@ -1,0 +1,73 @@
+"""Operators that PyTorch gets right in reverse mode, and not in forward mode.
+
+Some have no forward rule, some have one that is wrong when nested, and some have one that writes
+over what its own derivative needs. In forward mode they all get their tangents from reverse mode.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._core.registry import twin_of
+from gradgrad._core.reverse import tracked
+from gradgrad._core.rules import through_reverse
+from gradgrad._torch import kernels
+from gradgrad._torch.functorch import transforms_active
+from gradgrad._torch.interception import carries_tangents
+from gradgrad._torch.pytree import tensors_in
+
+_BY_HOME = {
+    (torch, Tensor): """
+        cholesky cholesky_inverse triangular_solve ormqr orgqr logdet slogdet prod cumprod
+        index_reduce masked_select copysign renorm
+    """,
+    (torch,): "combinations cosine_embedding_loss",
+    (
+        torch.linalg,
+    ): "slogdet solve solve_ex tensorsolve householder_product eig eigvals eigh eigvalsh",
+    (kernels.nn,): "glu huber_loss soft_margin_loss",
+}
+
+for _homes, _names in _BY_HOME.items():
+    for _op in (getattr(home, name, None) for home in _homes for name in _names.split()):
+        if _op is not None:
+            twin_of(_op, forward_only=True)(partial(through_reverse, _op))
+
+
+@twin_of(torch.scatter_reduce, Tensor.scatter_reduce, forward_only=True)
+def scatter_reduce(*args: Any, **kwargs: Any) -> Any:
+    reduce = args[4] if len(args) > 4 else kwargs.get("reduce")
+    return (
+        through_reverse(torch.scatter_reduce, *args, **kwargs)
+        if reduce == "prod"
+        else NotImplemented
+    )
+
+
+@twin_of(torch.embedding, forward_only=True)
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    """A sparse gradient cannot carry a tangent."""
+    if not sparse:
+        return NotImplemented
+    return torch.embedding(weight, indices, padding_idx, scale_grad_by_freq, False)
+
+
+def sparing_the_graph(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """`op`, whose forward rule works in place outside `torch.func`, and so breaks its own graph."""
+    breaks = carries_tangents() and not transforms_active() and torch.is_grad_enabled()
+    if breaks and any(map(tracked, tensors_in((args, kwargs)))):
+        return through_reverse(op, *args, **kwargs)
+    return op(*args, **kwargs)
+
+
+twin_of(kernels.nn.cross_entropy_loss, forward_only=True)(
+    partial(sparing_the_graph, kernels.nn.cross_entropy_loss)
+)

@@ -1,0 +1,115 @@
+"""Operators that gather rows into bags and segments, or scatter them back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._core.location import user_location
+from gradgrad._core.registry import twin_of
+from gradgrad._torch import kernels
+from gradgrad._twins.precision import cast, undifferentiated, widened
+from gradgrad.errors import NotDifferentiableError
+
+_MEAN, _MAX = 1, 2
+_SEGMENT_REDUCTIONS = {
+    "sum": ("sum", 0.0),
+    "mean": ("sum", 0.0),
+    "prod": ("prod", 1.0),
+    "max": ("amax", -math.inf),
+    "min": ("amin", math.inf),
+}
+
+
+@twin_of(torch.embedding_bag)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    options = (
+        scale_grad_by_freq,
+        mode,
+        sparse,
+        per_sample_weights,
+        include_last_offset,
+        padding_idx,
+    )
+    reference, *bookkeeping = undifferentiated(
+        torch.embedding_bag, weight, indices, offsets, *options
+    )
+    padding = -1 if padding_idx is None else padding_idx % weight.shape[0]
+    indices, count = indices.flatten(), reference.shape[0]
+    places = torch.arange(indices.shape[0], device=indices.device)
+    # What is padding, or lies past the last offset, goes into one more bag that is then dropped.
+    bags = (torch.bucketize(places, offsets, right=True) - 1).masked_fill(indices == padding, count)
+    sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))[:-1, None]
+    if mode == _MAX:
+        winners = bookkeeping[2].long().clamp_min(0)
+        return weight.gather(0, winners).masked_fill(sizes == 0, 0), *bookkeeping
+    rows = widened(torch.embedding(weight, indices, padding, scale_grad_by_freq, sparse))
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    sums = rows.new_zeros(count + 1, weight.shape[1]).index_add(0, bags, rows)[:-1]
+    return cast(sums / sizes.clamp_min(1) if mode == _MEAN else sums, reference.dtype), *bookkeeping
+
+
+@twin_of(kernels.segment_reduce)
+def segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    initial: float | None = None,
+    **options: Any,
+) -> Any:
+    given = {"lengths": lengths, "offsets": offsets, "axis": axis, "initial": initial, **options}
+    reference = undifferentiated(kernels.segment_reduce, data, reduce, **given)
+    if offsets is None:
+        assert lengths is not None  # or the kernel would have raised
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    axis %= data.dim()
+    count, trailing = reference.shape[axis], (1,) * (data.dim() - axis - 1)
+    places = torch.arange(data.shape[axis], device=data.device).expand(data.shape[: axis + 1])
+    # Two more segments take what lies before the first offset and past the last.
+    segments = torch.searchsorted(offsets.contiguous(), places.contiguous(), right=True)
+    segments = segments.reshape(*segments.shape, *trailing).expand(data.shape)
+    how, neutral = _SEGMENT_REDUCTIONS[{"amax": "max", "amin": "min"}.get(reduce, reduce)]
+    shape = (*data.shape[:axis], count + 2, *data.shape[axis + 1 :])
+    start = data.new_full(shape, neutral if initial is None else initial)
+    totals = start.scatter_reduce(axis, segments, data, how).narrow(axis, 1, count)
+    sizes = offsets.diff().reshape(*reference.shape[: axis + 1], *trailing)
+    return reference.where(sizes == 0, totals / sizes.clamp_min(1) if reduce == "mean" else totals)
+
+
+@twin_of(torch.as_strided_scatter, Tensor.as_strided_scatter)
+def as_strided_scatter(
+    input: Tensor,
+    src: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Any:
+    """PyTorch's gradient keeps the overwritten entries of `input`, and drops the others."""
+    undifferentiated(torch.as_strided_scatter, input, src, size, stride, storage_offset)
+    if not input.is_contiguous() or input.storage_offset():
+        raise NotDifferentiableError(
+            f"{user_location()}: as_strided_scatter has a derivative only for an input that is "
+            "contiguous from the start of its storage. Pass "
+            "`input.clone(memory_format=torch.contiguous_format)`."
+        )
+    places = torch.arange(input.numel(), device=input.device).as_strided(
+        size, stride, storage_offset
+    )
+    written = input.flatten().scatter(0, places.flatten(), cast(src, input.dtype).flatten())
+    return written.view(input.shape)
