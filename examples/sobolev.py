@@ -11,7 +11,7 @@ import gradgrad as gg
 
 
 def truth(x):
-    return (torch.sin(3 * x[:, :1]) * torch.cos(3 * x[:, 1:])) + 0.5 * x.prod(1, keepdim=True)
+    return torch.sin(3 * x[:, :1]) * torch.cos(3 * x[:, 1:]) + 0.5 * x.prod(1, keepdim=True)
 
 
 def fit(x, slope_weight, steps):
@@ -36,9 +36,8 @@ def fit(x, slope_weight, steps):
     return model
 
 
-def main(steps=2_000, points=24, out="out"):
-    torch.manual_seed(0)
-    x = torch.rand(points, 2) * 2 - 1
+def main(steps=2_000, points=32, out="out"):
+    x = torch.quasirandom.SobolEngine(2, scramble=True, seed=0).draw(points) * 2 - 1
     models = {"values alone": fit(x, 0.0, steps), "values and slopes": fit(x, 0.2, steps)}
 
     axis = torch.linspace(-1, 1, 100)
