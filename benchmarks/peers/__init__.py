@@ -1,0 +1,1 @@
+"""What gradgrad is measured against: the workloads under Inductor and under JAX."""
