@@ -2,10 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from gradgrad._codegen import backends
+from gradgrad._codegen.graph import Graph
+from gradgrad._codegen.program import Program
+from gradgrad._codegen.prune import prune
+from gradgrad._compile.function import Options
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build
 from gradgrad._compile.variant import Variant
@@ -32,10 +38,10 @@ class Refusal:
 
 
 def trace(
-    fn: Callable[..., Any], arguments: Any, build: Build, shapes: dict[int, Sequence[int]]
+    fn: Callable[..., Any], arguments: Any, options: Options, shapes: dict[int, Sequence[int]]
 ) -> Variant | Refusal:
     """`shapes` has those of the tensors in the last trace's arguments, and is updated."""
-    attach = torch.is_grad_enabled()
+    attach, build = torch.is_grad_enabled(), partial(_build, options)
     with torch.inference_mode(False), torch.enable_grad():
         outcome, run = _with_any_sizes(fn, arguments, build, shapes, attach)
     if not attach and not run.calls.differentiated:
@@ -52,13 +58,24 @@ def trace(
     return outcome
 
 
+def _build(options: Options, graph: Graph) -> Program:
+    made = (value for node in graph.nodes for value in node.results if value)
+    on_cpu = all(value.device.type == "cpu" for value in (*graph.inputs, *made))
+    if options.backend == "native" or (options.backend == "auto" and on_cpu):
+        return backends.build(graph, options.backend)
+    from gradgrad._codegen.inductor import Inductor
+
+    return Inductor(prune(graph), options.cuda_graphs)
+
+
 def _with_any_sizes(
     fn: Callable[..., Any], arguments: Any, build: Build, shapes: Any, attach: bool
 ) -> tuple[Variant | Refusal, Run]:
     kept: set[int] = set()
+    later: list[torch.Tensor] = []
     dynamic = True
     while True:
-        run = Run(fn, arguments, dynamic=dynamic, kept=kept, shapes=shapes)
+        run = Run(fn, arguments, dynamic=dynamic, kept=kept, shapes=shapes, read_in_backward=later)
         outcome: Variant | Refusal
         try:
             outcome = Variant(run, build, attach=attach)
@@ -66,6 +83,8 @@ def _with_any_sizes(
             outcome = _refusal(run, error)
         if shared := run.also_closed_over():
             kept = kept | shared
+        elif not later and (later := run.read_in_backward()):
+            continue
         elif isinstance(outcome, Refusal) and outcome.may_be_a_mistake and dynamic:
             # Some of PyTorch works only on sizes that are plain numbers.
             dynamic = False
@@ -87,7 +106,8 @@ def _refusal(run: Run, error: Exception) -> Refusal:
     set_up = set_up and all(map(_may_be_set_up, run.changes))
     if run.changes and run.finished and not run.refusals():
         reason = described(next((c for c in run.changes if not _may_be_set_up(c)), run.changes[0]))
-    return Refusal(reason, guard, reason.__cause__ is not None, set_up)
+    # The frames of a traceback would keep the arguments alive.
+    return Refusal(reason.with_traceback(None), guard, reason.__cause__ is not None, set_up)
 
 
 def _may_be_set_up(change: Read) -> bool:

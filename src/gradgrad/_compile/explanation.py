@@ -1,6 +1,26 @@
-"""What `.explain()` says of a trace."""
+"""What `.explain()` says of a trace, and what a warning says of too many."""
 
+from gradgrad._compile.guards import Cause
 from gradgrad._compile.variant import Variant
+from gradgrad._trace.refusal import Untraceable
+
+_RESIZE = "Pass a tensor whose size changes as an argument, and write x.shape[0] for len(x)."
+_CHANGES = {
+    "number": ("", "Keep a number that changes in a 0-d tensor, and update that in place."),
+    "shape": ("the shape of ", _RESIZE),
+    "few rows": ("the shape of ", _RESIZE),
+    "tensor": ("the dtype, device or requires_grad of ", "Raise max_traces."),
+    "value": ("", "Keep it the same between calls, or raise max_traces."),
+}
+
+
+def too_many(limit: int, cause: Cause | None) -> Untraceable:
+    what = f"needs more than max_traces={limit} traces"
+    if cause is None:
+        return Untraceable(f"{what}, counting those for each grad mode and autocast", "Raise it.")
+    part, cure = _CHANGES[cause.kind]
+    where = cause.where if cause.where.line else None
+    return Untraceable(f"{what}, because {part}`{cause.label}` keeps changing", cure, where)
 
 
 def explanation(name: str, variant: Variant, sizes: tuple[int, ...]) -> str:

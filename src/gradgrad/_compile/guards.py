@@ -15,10 +15,12 @@ from gradgrad._torch.internals import MODULE_HOOKS, MODULE_TABLES
 from gradgrad._torch.standins import StandIn
 from gradgrad._trace import places
 from gradgrad._trace.places import MISSING
+from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.run import Run
 from gradgrad._trace.state import CONTAINERS, LINKS, Known, Read, is_value, same_value
 from gradgrad._trace.structures import is_record
 
+_UNPACK = "Pass the tensor as an argument of its own."
 _NOWHERE = Location("<unknown>", 0)
 _ALWAYS_DICTS = ("__dict__", *MODULE_HOOKS, *MODULE_TABLES)
 
@@ -28,20 +30,20 @@ class Cause(NamedTuple):
 
     label: str
     where: Location = _NOWHERE
-    kind: str = "value"  # Or "number", "shape" or "tensor".
+    kind: str = "value"  # Or "number", "shape", "few rows" or "tensor".
 
 
 class Guard:
     """`check((args, kwargs))` gives `(inputs, sizes)`, or the number of the line that failed."""
 
-    def __init__(self, run: Run, inputs: Sequence[Tensor], ignored: Sequence[Read] = ()) -> None:
+    def __init__(self, run: Run, inputs: Sequence[Any], ignored: Sequence[Read] = ()) -> None:
         writer = _Writer(run)
         skipped = set(map(id, ignored))
         for read in run.state.reads:
             if id(read) not in skipped:
                 writer.read(read)
         self.check: Callable[[Any], Any] = writer.finish(inputs)
-        self.causes, self.text = writer.causes, writer.text
+        self.causes = writer.causes
 
 
 class _Writer:
@@ -159,14 +161,20 @@ class _Writer:
             size = size if type(size) is int else self._sizes.resolved(size)
             if isinstance(size, sympy.Symbol) and size not in self._symbols:
                 self._symbols[size] = cause
-                self._fail_if(f"({size} := {axis}) < 2", cause)
+                self._fail_if(f"({size} := {axis}) < 2", cause._replace(kind="few rows"))
+            elif type(size) is int and size < 2:
+                self._fail_if(f"{axis} != {size}", cause._replace(kind="few rows"))
             else:
                 self._derived.append((axis, size, cause))
+        if hasattr(tensor, "sequences"):
+            self._fail_if(f"{name}[0] != {tensor.sequences}", cause)
 
-    def finish(self, inputs: Sequence[Tensor]) -> Callable[[Any], Any]:
+    def finish(self, inputs: Sequence[Any]) -> Callable[[Any], Any]:
         state, source = self._run.state, self._source
         for tensor in inputs:
-            if id(tensor) not in self._names and type(tensor) is not StandIn:
+            if id(tensor) not in self._names and type(tensor) is StandIn:
+                raise Untraceable("takes a tensor inside an object that hides it", _UNPACK)
+            if id(tensor) not in self._names:
                 self._bind(Known(tensor, "a tensor"), self._constant(tensor), Cause("a tensor"))
         for known in state.known.values():
             if isinstance(known.thing, Tensor):
@@ -178,16 +186,19 @@ class _Writer:
             if symbols <= self._symbols.keys():
                 cause = self._symbols[next(iter(symbols))] if symbols else Cause("a size")
                 self._fail_if(f"not {source.text(condition)}", cause)
+        for known in state.known.values():
+            if type(known.thing) in self._distinct and _is_pinned(known):
+                names, name = self._distinct[type(known.thing)], self._constant(known.thing)
+                names += [] if name in names else [name]
         for names in self._distinct.values():
             if len(names) > 1:
                 ids = ", ".join(f"id({name})" for name in names)
                 self._fail_if(f"len({{{ids}}}) != {len(names)}", Cause("which objects are one"))
-        found = ", ".join(self._names.get(id(tensor), "None") for tensor in inputs)
+        found = ", ".join(self._names[id(tensor)] for tensor in inputs)
         sizes = source.text([s for s in self._sizes.symbols if s in self._symbols])
         self._line(f"return [{found}], (*{sizes},)", Cause(""))
         line = f"{self._constant(sys.exc_info)}()[2].tb_lineno"
         source.lines += ["except Exception:", f"    return {line}"]
-        self.text = "\n".join(source.lines)
         return source.function("arguments")
 
 

@@ -13,7 +13,7 @@ class CompiledModule(nn.Module):
 
     def __init__(self, module: nn.Module, options: Options) -> None:
         own = {k: v for k, v in vars(nn.Module()).items() if k not in MODULE_SHARED_STATE}
-        vars(self).update(own, _original=module, _compiled=CompiledFunction(module, options))
+        vars(self).update(own, __wrapped__=module, _compiled=CompiledFunction(module, options))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
@@ -23,33 +23,33 @@ class CompiledModule(nn.Module):
         return self._compiled.explain(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if "_original" not in vars(self):
+        if "__wrapped__" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._original, name)
+        return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name in ("__class__", "forward"):
             object.__setattr__(self, name, value)
         else:
-            setattr(self._original, name, value)
+            setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._original, name)
+        delattr(self.__wrapped__, name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._original[key]
+        return self.__wrapped__[key]
 
     def __dir__(self) -> list[str]:
-        return sorted({*dir(self._original), "explain"})
+        return sorted({*dir(self.__wrapped__), "explain"})
 
     def __repr__(self) -> str:
-        return f"gg.compile({self._original!r})"
+        return f"gg.compile({self.__wrapped__!r})"
 
 
 def _delegate(name: str) -> None:
     def method(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._original, name)(*args, **kwargs)
-        return self if result is self._original else result
+        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
 
     method.__name__ = name
     setattr(CompiledModule, name, method)

@@ -12,6 +12,7 @@ from gradgrad._codegen.program import Program
 from gradgrad._codegen.replay import Replay
 from gradgrad._codegen.source import Source
 from gradgrad._compile.exclusive import exclusively
+from gradgrad._core.location import Location, user_location
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode, in_forward_mode
 from gradgrad._torch.tracing import (
     autocast_is_on,
@@ -23,6 +24,7 @@ from gradgrad._torch.tracing import (
     version,
     without_autocast,
 )
+from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Stage
 from gradgrad.errors import DerivativeError, StaleGraphError
 
@@ -42,12 +44,11 @@ class Step:
         self.linear = False  # Whether those may be scaled, to serve for any seed.
         self._gradients: Stage | None = None
         self._derivatives: dict[Any, tuple[Step, list[int]]] = {}
-        self._sizes_fit: Callable[..., bool] | None = None
 
     def fuse(self, *, linear: bool) -> None:
-        """Compute the gradients of the one attached output, a scalar, along with it."""
+        """Compute the gradients of the first attached output, a scalar, along with it."""
         self._gradients, reached = self.stage.derivative(
-            self.attached, self.sources, again=False, unit=True
+            self.attached[:1], self.sources, again=False, unit=True
         )
         self.fused, self.linear = [self.sources.index(i) for i in reached], linear
 
@@ -106,11 +107,11 @@ class Step:
             with exclusively():
                 stage, reached = self.stage.derivative(seeded, self.sources, again=again)
                 step = Step(stage, self._build, self._symbols)
-                step._sizes_fit = self._later_conditions()
                 self._derivatives[seeded, again] = step, [self.sources.index(i) for i in reached]
         return self._derivatives[seeded, again]
 
-    def _later_conditions(self) -> Callable[..., bool]:
+    @cached_property
+    def _sizes_fit(self) -> Callable[..., bool]:
         """A derivative may be traced after the guard was written, and assume more about sizes."""
         sizes, source = self.stage.session.recorder.shapes.sizes, Source(self._symbols)
         conditions = [
@@ -123,15 +124,19 @@ class Step:
         return source.function("sizes")
 
     def pull_back(
-        self, call: "_Call", seeds: Sequence[Tensor | None]
+        self, call: "_Call", seeds: Sequence[Tensor | None], where: Location
     ) -> tuple[Sequence[Tensor], list[int]]:
         given = [seed for seed in seeds if seed is not None]
         seeded = tuple(i for i, seed in zip(self.attached, seeds, strict=True) if seed is not None)
         again = torch.is_grad_enabled()
-        step, reached = self.derivative(seeded, again)
+        try:
+            step, reached = self.derivative(seeded, again)
+        except Untraceable as refusal:
+            message = f"The compiled function called at {where} lacks this derivative: {refusal}"
+            raise DerivativeError(message) from refusal.__cause__
         if not reached:
             return [], []
-        if step._sizes_fit is not None and not step._sizes_fit(call.sizes):
+        if not step._sizes_fit(call.sizes):
             raise DerivativeError(
                 "this derivative of a compiled function holds only for the sizes that it was "
                 "traced with. Compile the function once for each size."
@@ -142,8 +147,9 @@ class Step:
             if i < len(call.versions)
         ):
             raise StaleGraphError(
-                "a tensor that a compiled function read has been modified by an inplace operation "
-                "before its backward pass. Call backward() first, or pass the function a clone."
+                f"A tensor that the compiled function called at {where} read has since been "
+                "modified by an inplace operation, such as optimizer.step(). Call backward() "
+                "first, or call the function again."
             )
         inputs = [*call.inputs, *given]
         if any(map(_is_unusual, given)):
@@ -169,7 +175,7 @@ def _is_unusual(seed: Tensor) -> bool:
 
 class _Call:
     __slots__ = ("gradients", "inputs", "pending", "results", "sizes", "step", "versions")
-    gradients: Sequence[Tensor]
+    gradients: Sequence[Tensor] | None
     pending: set[int]
     results: list[Tensor]
     versions: list[int]
@@ -186,7 +192,7 @@ class CompiledStep(torch.autograd.Function):
         call.versions = [*map(version, inputs)]
         call.inputs = inputs + results[step.count : step.kept]
         call.gradients = results[step.kept :]
-        ctx.call = call
+        ctx.call, ctx.where = call, user_location()
         ctx.set_materialize_grads(False)
         if len(step.attached) == 1:
             return results[step.attached[0]]
@@ -199,14 +205,16 @@ class CompiledStep(torch.autograd.Function):
         if call is None:
             raise StaleGraphError(
                 "Trying to backward through the graph a second time: an earlier pass has freed "
-                "what this compiled function saved. Call it again, or pass retain_graph=True."
+                f"what the compiled function called at {ctx.where} saved. Call it again on every "
+                "step, or give the first pass retain_graph=True."
             )
         step, kept = call.step, graph_is_kept()
         gradients: Any = None
-        if seed is not None and step.fused is not None and not torch.is_grad_enabled():
+        alone = seed is not None and (len(seeds) == 1 or all(s is None for s in seeds[1:]))
+        if alone and step.fused is not None and not torch.is_grad_enabled():
             gradients, reached = _scaled(call, seed, kept), step.fused
         if gradients is None and any(seed is not None for seed in seeds):
-            gradients, reached = step.pull_back(call, seeds)
+            gradients, reached = step.pull_back(call, seeds, ctx.where)
         # As in eager mode, a pass frees only what belongs to the outputs that it went through.
         if len(seeds) > 1 and not kept:
             call.pending -= {i for i, seed in enumerate(seeds) if seed is not None}
@@ -231,6 +239,7 @@ def _scaled(call: _Call, seed: Tensor, kept: bool) -> Sequence[Tensor] | None:
         return [g * seed for g in gradients] if _is_unusual(seed) else scaled(gradients, seed)
     factor = seed.item()
     if factor == 1 and not kept:
+        call.gradients = None  # Autograd may add to them in place.
         return gradients
     return scaled(gradients, factor) if linear or factor == 1 else None
 

@@ -33,6 +33,9 @@ class Variant:
             self._outputs: list[Tensor] = []
             self._returned: list[Tensor] = []
             self._rebuild = self._builder(run, run())
+            run.inputs = [*run.placeholders, *recorder.captured.values()]
+            returned, refreshed = len(self._outputs), run.refreshed()
+            self._stores = [(read.key, self._position(run, read.now())) for read in refreshed]
             results = [recorder.value_of(y) for y in self._outputs]
             inputs = [*run.placeholders, *recorder.captured.values()]
             position = {id(tensor): index for index, tensor in enumerate(inputs)}
@@ -59,33 +62,35 @@ class Variant:
             self.step = Step(stage, build, symbols)
             if self.step.attached:
                 with run.watcher:
-                    self._trace_backward(run)
+                    self._trace_backward(run, returned)
         if run.refusals():
             raise run.refusals()[0]
+        run.changes = [c for c in run.changes if not any(c is read for read in refreshed)]
         if run.changes:
             raise described(run.changes[0])
         sizes = recorder.shapes.sizes
-        if len(recorder.captured) != len(values) - len(run.values):
-            raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
         if sizes.assumes_about_data():
             raise Untraceable(
                 "combines tensors whose lengths depend on data in different ways",
                 "Index them with one mask, or use torch.where.",
             )
         symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
-        self.guard = Guard(run, inputs)
+        self.guard = Guard(run, [*inputs, *(read.owner.thing for read in refreshed)], refreshed)
         self.check = self.guard.check
         self._count = len(self._outputs)
-        self._has_effects = bool(self._writes or self._flags or self._returned_at)
+        self._has_effects = bool(self._writes or self._flags or self._returned_at or self._stores)
+        self.has_objections = bool(self._targets or self._writes)
+        self._inputs = len(inputs)
 
-    def _trace_backward(self, run: Run) -> None:
+    def _trace_backward(self, run: Run, returned: int) -> None:
         step = self.step
-        (first, *others) = [step.stage.outputs[i] for i in step.attached]
+        seeded = [i for i in step.attached if i < returned] or step.attached
+        first, *others = [step.stage.outputs[i] for i in seeded]
         values = (value for node in run.recorder.tape.nodes for value in node.results if value)
         # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
         half = any(value.dtype is torch.float16 for value in values)
         if others or half or any(type(n) is not int or n != 1 for n in _sizes(run, first)):
-            step.derivative(tuple(step.attached), False)
+            step.derivative(tuple(seeded), False)
         else:
             nodes = [first.grad_fn, *history([first])]
             step.fuse(linear=not run.calls.hooked and not any(map(_is_users_backward, nodes)))
@@ -125,6 +130,7 @@ class Variant:
 
     def objection(self, inputs: list[Tensor]) -> Untraceable | None:
         """Why this trace does not serve for `inputs`, though its guard holds."""
+        inputs = inputs[: self._inputs]
         if self._targets and entangled([inputs[i] for i in self._targets], inputs):
             return entanglement()
         if self._writes:
@@ -137,14 +143,14 @@ class Variant:
                     )
         return None
 
-    def __call__(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> Any:
+    def __call__(self, inputs: list[Any], sizes: tuple[int, ...]) -> Any:
         step, given = self.step, inputs
         if self._has_effects:
+            given = inputs[: self._inputs]
             for index, required in self._flags:
                 inputs[index].requires_grad_(required)
             if step.attached:
                 # The backward pass computes the forward pass again, from the old contents.
-                given = inputs[:]
                 for index, _ in self._writes:
                     given[index] = inputs[index].clone()
         if step.attached:
@@ -163,6 +169,8 @@ class Variant:
                     self._writes, results[self._count :], strict=False
                 ):
                     (inputs[index] if counted else inputs[index].data).copy_(new)
+            for table, (name, index) in zip(inputs[self._inputs :], self._stores, strict=True):
+                table[name] = results[index]
             returned = [inputs[index] for index in self._returned_at]
             results += returned if torch.is_grad_enabled() else map(_detached, returned)
         return self._rebuild(results)

@@ -20,6 +20,7 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 # A call of a module reads its hooks and `forward`. The code that does so need not be followed.
 MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_BIRTHS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
 MODULE_PLUMBING = (
     MODULE_CALL,
     *(code for code in MODULE_CALL.co_consts if isinstance(code, type(MODULE_CALL))),
@@ -43,5 +44,12 @@ def is_trusted(file: str) -> bool:
     return path.is_relative_to(_GRADGRAD) or file == "<frozen gradgrad>"
 
 
+def is_reparametrization(file: str) -> bool:
+    """Whether `file` has a hook that computes a module's weight anew before each call."""
+    names = ("weight_norm.py", "spectral_norm.py", "prune.py")
+    return Path(file) in [_TORCH / "nn" / "utils" / name for name in names]
+
+
+@cache
 def is_torch_file(file: str) -> bool:
     return Path(file).is_relative_to(_TORCH)

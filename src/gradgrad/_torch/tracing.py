@@ -1,5 +1,7 @@
 """The state of autograd that a trace has to set aside, and that a compiled call has to read."""
 
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -30,6 +32,11 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher hands out new Python objects for the same generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -49,6 +56,7 @@ def recordable() -> Iterator[None]:
     try:
         torch.set_autocast_cache_enabled(False)
         with (
+            _without_saved_tensor_hooks(),
             torch.autograd._force_original_view_tracking(True),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),
@@ -56,6 +64,39 @@ def recordable() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+@contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """A checkpoint around the call must not take the trace's tensors for its own."""
+    autograd = torch._C._autograd
+    with ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+class _OnThisThread:
+    """True for code outside PyTorch that runs on the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return threading.get_ident() == self._thread and asker.partition(".")[0] != "torch"
+
+
+@contextmanager
+def announced() -> Iterator[None]:
+    """Libraries ask `torch.compiler.is_compiling()` before they branch on data."""
+    before = getattr(torch.compiler, "_is_compiling_flag", False)
+    try:
+        torch.compiler._is_compiling_flag = before or _OnThisThread()  # type: ignore[assignment]
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 @contextmanager

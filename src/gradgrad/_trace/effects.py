@@ -7,11 +7,12 @@ import random
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradgrad._core.location import is_user_file
+from gradgrad._trace.draws import reseeding
+from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
 
 _LOG_OUTSIDE = "Return the values, and do that outside the function."
@@ -32,7 +33,6 @@ _FUNCTIONS = {
     "_thread.start_new_thread": "starts a thread",
     "_thread.start_joinable_thread": "starts a thread",
 }
-_RESEEDS = ("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state")
 _LOGS = logging.Logger.callHandlers.__code__
 _SYNCHRONISES = DistributedDataParallel.forward.__code__
 
@@ -55,16 +55,29 @@ def of_builtin(function: Any) -> Untraceable | None:
         return Untraceable("reads or writes a file", _LOG_OUTSIDE)
     if type(owner).__name__ in ("socket", "SimpleQueue"):
         return Untraceable(f"uses a {type(owner).__name__}", _LOG_OUTSIDE)
-    if isinstance(owner, torch.Generator) and name in _RESEEDS:
-        return Untraceable("sets the state of a random generator", "Seed it outside the function.")
     return None
 
 
-def of_data_access(function: Any, is_constant: Any) -> Untraceable | None:
+def of_generator(method: Any, recorder: Recorder | None) -> Untraceable | None:
+    generator, name = method.__self__, method.__name__
+    if name == "get_state" and recorder is not None:
+        recorder.rewinds.saving(generator)
+    elif name == "set_state":
+        return None if recorder is None or recorder.rewinds.is_saved(generator) else reseeding()
+    elif name in ("manual_seed", "seed", "set_offset", "graphsafe_set_state"):
+        return reseeding()
+    return None
+
+
+def of_data_access(function: Any, recorder: Recorder | None) -> Untraceable | None:
     """No function mode is on during a backward pass, so data access is caught here too."""
     owner = getattr(function, "__self__", None)
     if function.__name__ in ("tolist", "numpy", "data_ptr") and isinstance(owner, Tensor):
-        return None if is_constant(owner) else reading_data(f".{function.__name__}()")
+        return (
+            None
+            if recorder is None or recorder.is_constant(owner)
+            else reading_data(f".{function.__name__}()")
+        )
     return None
 
 

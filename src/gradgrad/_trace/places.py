@@ -121,6 +121,12 @@ def _set_generator_state(generator: Any, key: None, state: bytes) -> None:
         generator.bit_generator.state = pickle.loads(state)
 
 
+def _scripted(module: Any, key: None) -> Any:
+    """TorchScript keeps these in C++, and reads them where no frame shows it."""
+    tensors = (*module.parameters(), *module.buffers())
+    return [part.training for part in module.modules()], [*map(id, tensors)]
+
+
 ITEM = Place(_item, "{0}[{1}]", _set_item)
 INDEX = Place(_index, "{0}[{1}]", _set_index)
 ATTRIBUTE = Place(_raw_attribute, "{0}.{1}", _set_attribute)
@@ -131,6 +137,7 @@ LENGTH = Place(lambda owner, key: len(owner), "len({0})", _set_length, by_value=
 KEYS = Place(lambda owner, key: list(owner), "[*{0}]", _set_keys, by_value=True)
 MEMBERS = Place(lambda owner, key: set(owner), "{0}", _set_members, by_value=True)
 CONTENTS = Place(_contents, "", _set_contents, by_value=True)
+SCRIPTED = Place(_scripted, "", by_value=True)
 DRAWS = Place(_generator_state, "", _set_generator_state, by_value=True)
 
 SEQUENCES = (list, tuple, deque)

@@ -20,9 +20,10 @@ from gradgrad._torch.standins import (
 )
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import is_batched, version
+from gradgrad._trace.draws import Rewinds, default_generator
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
-from gradgrad._trace.tape import Ref, Tape, new_ref
+from gradgrad._trace.tape import Ref, Tape, new_ref, signature
 from gradgrad._trace.views import SAME, View, scattered, shown
 
 aten = torch.ops.aten
@@ -85,6 +86,7 @@ class Recorder(RecordingMode):
         self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
         self.refusals: list[Untraceable] = parent.refusals if parent else []
+        self.rewinds: Rewinds = parent.rewinds if parent else Rewinds()
         self.remembered: dict[Any, Any] = {}
         self._cells: dict[int, tuple[Tensor, Cell]] = {}
 
@@ -162,6 +164,18 @@ class Recorder(RecordingMode):
     def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         named = {name: self.read(item) for name, item in kwargs.items()}
         refs = self.read(tuple(args))
+        if not schema(op).random:
+            return self._append(op, refs, named)
+        first = next(iter(_tensors_in(args)), None)
+        device = named.get("device") or (torch.device("cpu") if first is None else first.device)
+        generator = named.get("generator") or default_generator(device)
+        law = op, signature(refs), signature([v for k, v in named.items() if k != "generator"])
+        try:
+            return self.rewinds.draw(op, law, generator, lambda: self._append(op, refs, named))
+        except Untraceable as refusal:
+            self.refuse(refusal)
+
+    def _append(self, op: Any, refs: Sequence[Any], named: dict[str, Any]) -> Any:
         try:
             result = self.tape.apply(op, *refs, **named)
         except Exception as error:

@@ -96,6 +96,17 @@ def _copy(recorder: "Recorder", target: Tensor, source: Any, non_blocking: bool 
     return target
 
 
+@_rewrites(aten.native_dropout.default)
+def _dropout(recorder: "Recorder", x: Tensor, p: float, train: bool | None) -> Any:
+    """As noise and a product, the draw can be repeated on other data."""
+    if train is False:
+        return NotImplemented
+    noise = recorder.run(aten.bernoulli.p, (x, 1 - p), {})
+    scaled = recorder.run(aten.mul.Tensor, (noise, 1 / (1 - p) if p < 1 else 0.0), {})
+    kept = recorder.run(aten.ne.Scalar, (noise, 0), {})
+    return recorder.run(aten.mul.Tensor, (x, scaled), {}), kept
+
+
 def _batch_norm(op: Any) -> Callable[..., Any]:
     """The schema does not say that training updates the running statistics."""
 

@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from gradgrad._core.mode import higher_order
+from gradgrad._torch.internals import is_reparametrization
 from gradgrad._torch.standins import StandIn
-from gradgrad._torch.tracing import recordable
+from gradgrad._torch.tracing import announced, recordable
 from gradgrad._trace import places
 from gradgrad._trace.arguments import stand_in
 from gradgrad._trace.calls import CallMode
+from gradgrad._trace.draws import reseeding
 from gradgrad._trace.recorder import Recorder, is_ordinary
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.state import CONTAINERS, MAPPINGS, Read
@@ -33,14 +36,16 @@ class Run:
         dynamic: bool,
         kept: Collection[int] = (),
         shapes: Mapping[int, Sequence[int]] | None = None,
+        read_in_backward: Sequence[Tensor] = (),
     ) -> None:
         self.fn, self.recorder = fn, Recorder()
         self.calls = CallMode(self.recorder)
-        self.watcher = Watcher(fn, self.recorder.is_constant)
+        self.watcher = Watcher(fn, self.recorder)
         self.state = self.watcher.state
         self.originals: list[Tensor] = []  # Of the recorder's first placeholders.
         self.changes: list[Read] = []
         self.finished = False
+        self.inputs: list[Tensor] = []
         self._tensors: list[Tensor] = []
 
         def stand_for(tensor: Tensor) -> Tensor:
@@ -57,6 +62,8 @@ class Run:
         self.placeholders = self.recorder.placeholders[:]
         self.values = [self.recorder.value_of(tensor) for tensor in self.placeholders]
         self._note_arguments()
+        for tensor in read_in_backward:
+            self.recorder.cell(tensor)
 
     def _note_arguments(self) -> None:
         """Find a way to each tensor among the arguments. The rest is noted if it is read."""
@@ -78,6 +85,10 @@ class Run:
             return
         visited.add(id(thing))
         state = self.state
+        if isinstance(thing, PackedSequence) and type(thing.batch_sizes) is StandIn:
+            # Recurrent layers read this number, so it is guarded, and the stand-in can give it.
+            real = self.originals[[*map(id, self.placeholders)].index(id(thing.batch_sizes))]
+            thing.batch_sizes.sequences = int(real[0])  # type: ignore[attr-defined]
         if isinstance(thing, MAPPINGS):
             parts = [state.item(thing, k) for k, v in thing.items() if self._holds_tensor(v)]
         elif isinstance(thing, CONTAINERS):
@@ -95,8 +106,10 @@ class Run:
 
     def __call__(self) -> Any:
         args, kwargs = self.arguments
-        with recordable(), self.recorder, self.calls, higher_order(), self.watcher:
+        with recordable(), announced(), self.recorder, self.calls, higher_order(), self.watcher:
             result = self.fn(*args, **kwargs)
+        if self.recorder.rewinds.has_wound_back():
+            self.recorder.refuse(reseeding())
         if self.refusals():
             raise self.refusals()[0]
         self.finished = True
@@ -112,9 +125,25 @@ class Run:
         finally:
             self.changes = self.state.changes()
             self.state.undo()
+            self.recorder.rewinds.restore()
             for tensor, required in self.calls.flags.values():
                 if type(tensor) is not StandIn and tensor.is_leaf:
                     tensor.requires_grad_(required)
+
+    def read_in_backward(self) -> list[Tensor]:
+        """The tensors that a backward pass has read, though they are not among `inputs`."""
+        captured = list(self.recorder.captured.values())
+        return captured[len(self.inputs) - len(self.placeholders) :] if self.inputs else []
+
+    def refreshed(self) -> list[Read]:
+        """Where a hook such as that of `weight_norm` has stored the weight that it computed."""
+        used = set(map(id, self.recorder.captured.values()))
+        return [
+            change
+            for change in self.state.changes()
+            if is_reparametrization(change.where.file) and change.place is places.ITEM
+            if type(change.now()) is StandIn and id(change.value) not in used
+        ]
 
     def also_closed_over(self) -> set[int]:
         """The `id` of each argument that was replaced, though the function also finds it itself."""

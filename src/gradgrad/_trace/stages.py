@@ -35,6 +35,7 @@ class Session:
                 "Move the model before the first call, or compile the function again.",
             )
         held = {memory: memory.ref for memory in recorder.written}
+        captured = len(recorder.captured)
         recorder.refusals.clear()
         with (
             torch.inference_mode(False),
@@ -46,6 +47,8 @@ class Session:
             yield
         if recorder.refusals:
             raise recorder.refusals[0]
+        if len(recorder.captured) != captured:
+            raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
         if any(held.get(memory) is not memory.ref for memory in recorder.written):
             raise Untraceable("changes a tensor in place during the backward pass")
 

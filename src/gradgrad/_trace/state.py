@@ -152,10 +152,7 @@ class State:
             if issubclass(thing, torch.autograd.Function):
                 for name in _FUNCTION_METHODS:
                     self.read(thing, places.INHERITED, name, f"{thing.__name__}.{name}")
-        elif (kind.__module__.startswith("numpy") and _has_base(kind, "ndarray")) or kind in (
-            bytearray,
-            array.array,
-        ):
+        elif _has_base(kind, "ndarray") or kind in (bytearray, array.array):
             self.read(thing, places.CONTENTS)
         elif _has_base(kind, "RandomState") or hasattr(kind, "bit_generator"):
             self.read(thing, places.DRAWS)
@@ -176,6 +173,8 @@ class State:
         thing, known.pinned = known.thing, True
         cells = range(len(getattr(thing, "__closure__", None) or ()))
         pending = [*(places.CELL.read(thing, i) for i in cells), *own_attributes(thing).values()]
+        if isinstance(thing, partial):
+            pending += [thing.func, thing.args, thing.keywords]
         seen = set()
         while pending:
             part = pending.pop()
@@ -183,7 +182,7 @@ class State:
                 seen.add(id(part))
                 if isinstance(part, CONTAINERS):
                     pending += part.values() if isinstance(part, MAPPINGS) else part
-                else:
+                elif part is not MISSING:
                     self.pin(part, getattr(part, "__name__", None) or type(part).__name__)
 
     def label(self, thing: Any) -> str:
@@ -221,6 +220,9 @@ class State:
             return self._inherited(thing, name, label)
         own = places.ATTRIBUTE.read(thing, "__dict__")
         shared = places.INHERITED.read(type(thing), name)
+        ours = type(thing).__module__.startswith("gradgrad.") and own is not MISSING
+        if ours and shared is MISSING and name not in own and "__wrapped__" in own:
+            return self.attribute(own["__wrapped__"], name, if_present=if_present)
         if type(shared) is MemberDescriptorType or name == "__dict__":
             return self.read(thing, places.ATTRIBUTE, name, label)
         if type(shared) is GetSetDescriptorType:

@@ -45,7 +45,7 @@ class Tape:
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Record the functional `op`, with `Ref`s in place of tensors in arguments and result."""
         shapes = self.shapes
-        key = op, _key(args), tuple(kwargs), _key(tuple(kwargs.values()))
+        key = op, signature(args), tuple(kwargs), signature(tuple(kwargs.values()))
         layouts = shapes.known.get(key)
         if layouts is None:
             described = {name: _layouts(item) for name, item in kwargs.items()}
@@ -147,12 +147,13 @@ class _Resolver:
         return self._copies[item]
 
 
-def _key(item: Any) -> Any:
+def signature(item: Any) -> Any:
+    """All of an argument but its data, as a key."""
     kind = type(item)
     if kind is Ref:
         return item.layout
     if kind is list or kind is tuple:
-        return tuple(map(_key, item))
+        return tuple(map(signature, item))
     if kind is int:
         return item
     return kind, expression(item)

@@ -6,17 +6,19 @@ every place from before the code could write to it: enough to guard a trace, and
 
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 from torch import Generator, Tensor
+from torch.jit import ScriptModule
 
 from gradgrad._core.location import Location, is_user_file
 from gradgrad._core.registry import TWINS
 from gradgrad._torch.internals import (
     GLOBAL_HOOKS,
+    MODULE_BIRTHS,
     MODULE_CALL,
     MODULE_HOOKS,
     MODULE_PLUMBING,
@@ -27,6 +29,7 @@ from gradgrad._torch.pytree import is_registered
 from gradgrad._trace import effects, places
 from gradgrad._trace.accesses import Accesses, Chain, accesses
 from gradgrad._trace.places import MISSING, SEQUENCES
+from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.state import (
     CONTAINERS,
@@ -64,11 +67,10 @@ class Watcher:
 
     follows_user_code = True
 
-    def __init__(
-        self, fn: Any, is_constant: Callable[[Tensor], bool] = lambda tensor: True
-    ) -> None:
+    def __init__(self, fn: Any, recorder: Recorder | None = None) -> None:
         self.state = State()
-        self._is_constant = is_constant
+        self._recorder = recorder
+        self._new_modules: dict[int, Any] = {}
         self._scopes: dict[CodeType, _Scope | None] = dict.fromkeys(MODULE_PLUMBING)
         self._nested: set[CodeType] = set()
         self._paused_in: FrameType | None = None
@@ -114,10 +116,10 @@ class Watcher:
             if frame.f_back and (scope := self._scopes.get(frame.f_back.f_code)):
                 self._release(scope, argument)
         elif event == "c_call":
-            if self._scopes.get(frame.f_code):
-                self._stop(effects.of_data_access(argument, self._is_constant))
-                self._stop(effects.of_builtin(argument))
-            elif type(getattr(argument, "__self__", None)) is Generator:
+            if type(getattr(argument, "__self__", None)) is Generator:
+                self._stop(effects.of_generator(argument, self._recorder))
+            elif self._scopes.get(frame.f_code):
+                self._stop(effects.of_data_access(argument, self._recorder))
                 self._stop(effects.of_builtin(argument))
 
     def _stop(self, refusal: Untraceable | None) -> None:
@@ -145,6 +147,8 @@ class Watcher:
         self._stop(effects.of_frame(frame))
         variables = frame.f_locals
         state.where = Location(scope.file, code.co_firstlineno)
+        if code in MODULE_BIRTHS:
+            self._new_modules[id(variables["self"])] = variables["self"]
         if code.co_argcount:
             self._find_method(variables.get(code.co_varnames[0]), code)
         self._read_functions(scope, code)
@@ -159,6 +163,10 @@ class Watcher:
 
     def _enter_module(self, module: Any) -> None:
         self.state.where = Location("<unknown>", 0)
+        if id(module) not in self.state.known and id(module) not in self._new_modules:
+            self.state.pin(module, type(module).__name__)
+        if isinstance(module, ScriptModule):
+            self.state.read(module, places.SCRIPTED)
         self.state.attribute(module, "forward")
         for name in MODULE_HOOKS:
             self.state.entries(self.state.attribute(module, name))

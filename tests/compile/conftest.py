@@ -1,0 +1,17 @@
+import pytest
+
+from gradgrad._codegen import backends
+from gradgrad._codegen.replay import Replay
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """Skip code generation, where it is not what is tested. Gives the graphs that were built."""
+    graphs = []
+
+    def build(graph, backend, *options):
+        graphs.append(graph)
+        return Replay(graph)
+
+    monkeypatch.setattr(backends, "build", build)
+    return graphs
