@@ -7,12 +7,15 @@ The problem, the network and the number of points are those of Raissi, Perdikari
 import argparse
 import math
 import time
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 from torch import nn
+from torch.linalg import solve_triangular
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm import tqdm
 
 import gradgrad as gg
@@ -20,21 +23,13 @@ import gradgrad as gg
 VISCOSITY = 0.01 / math.pi
 
 
-class Solution(nn.Module):
-    """Eight tanh layers of 20, in a form that meets the initial and boundary values exactly."""
-
-    def __init__(self):
-        super().__init__()
-        layers = []
-        for fan_in, fan_out in pairwise([2, *[20] * 8, 1]):
-            layers += [nn.Linear(fan_in, fan_out), nn.Tanh()]
-            nn.init.xavier_normal_(layers[-2].weight)
-            nn.init.zeros_(layers[-2].bias)
-        self.network = nn.Sequential(*layers[:-1])
-
-    def forward(self, xt):
-        x, t = xt.split(1, 1)
-        return t * (1 - x * x) * self.network(xt) - torch.sin(math.pi * x)
+def network():
+    layers = []
+    for fan_in, fan_out in pairwise([2, *[20] * 8, 1]):
+        layers += [nn.Linear(fan_in, fan_out), nn.Tanh()]
+        nn.init.xavier_normal_(layers[-2].weight)
+        nn.init.zeros_(layers[-2].bias)
+    return nn.Sequential(*layers[:-1])
 
 
 def exact(xt):
@@ -50,36 +45,78 @@ def uniform(count):
     return torch.rand(count, 2) * torch.tensor([2.0, 1.0]) - torch.tensor([1.0, 0.0])
 
 
+def edge():
+    """Points on the first time and on the two walls. At each, u is -sin(πx)."""
+    start = torch.cartesian_prod(torch.linspace(-1, 1, 200), torch.zeros(1))
+    walls = torch.cartesian_prod(torch.tensor([-1.0, 1.0]), torch.linspace(0, 1, 100))
+    points = torch.cat([start, walls])
+    return points, -torch.sin(math.pi * points[:, :1])
+
+
 def choose_points(residual, count):
     """Half of the points lie evenly, and half where the equation is worst met."""
-    candidates = uniform(20 * count)
+    candidates = uniform(5 * count)
     with torch.no_grad():
         worst = torch.multinomial(residual(candidates).abs().flatten(), count // 2)
     return torch.cat([uniform(count - count // 2), candidates[worst]])
 
 
-def minimise(loss, points, model, steps, progress):
-    optimizer = torch.optim.LBFGS(
-        model.parameters(),
-        max_iter=steps,
-        max_eval=steps,
-        history_size=50,
-        tolerance_grad=0,
-        tolerance_change=0,
-        line_search_fn="strong_wolfe",
-    )
-    # PyTorch's L-BFGS ignores curvature below a fixed threshold, which a small loss would reach.
-    scale = 1 / loss(points).item()
+class LBFGS:
+    """L-BFGS with its two loops written as triangular solves.
 
-    def closure():
-        optimizer.zero_grad()
-        value = scale * loss(points)
-        value.backward()
-        progress.update(progress.n < progress.total)
-        return value
+    `torch.optim.LBFGS` works with a compiled loss too. But it loops over its history in Python,
+    which would take longer than the loss at the length of history that this problem rewards.
+    """
 
-    optimizer.step(closure)
-    progress.set_postfix(loss=f"{loss(points).item():.1e}")
+    def __init__(self, parameters, history=600):
+        self.parameters = list(parameters)
+        size = sum(p.numel() for p in self.parameters)
+        self.moves, self.changes = torch.empty(2, history, size)  # of the weights, of the gradient
+        self.products = torch.zeros(history, history)  # moves @ changes.T, upper triangle
+        self.count, self.scale = 0, 0.01
+
+    def minimise(self, loss):
+        """Yields the loss after each step. The history carries over from one loss to the next."""
+
+        def evaluate(weights):
+            vector_to_parameters(weights, self.parameters)
+            value = loss()
+            return value.item(), parameters_to_vector(torch.autograd.grad(value, self.parameters))
+
+        weights = parameters_to_vector(self.parameters).detach()
+        value, gradient = evaluate(weights)
+        while True:
+            move = self.direction(gradient)
+            for _ in range(20):
+                new_value, new_gradient = evaluate(weights + move)
+                if new_value <= value + 1e-4 * (gradient @ move):
+                    break
+                move = move / 3
+            self.remember(move, new_gradient - gradient)
+            weights, value, gradient = weights + move, new_value, new_gradient
+            yield value
+
+    def direction(self, gradient):
+        n = self.count
+        moves, changes, products = self.moves[:n], self.changes[:n], self.products[:n, :n]
+        first = solve_triangular(products, (moves @ gradient)[:, None], upper=True)[:, 0]
+        guess = self.scale * (gradient - first @ changes)
+        misfit = products.diagonal() * first - changes @ guess
+        second = solve_triangular(products.T, misfit[:, None], upper=False)[:, 0]
+        return -(guess + second @ moves)
+
+    def remember(self, move, change):
+        if not move @ change > 1e-6 * move.norm() * change.norm():
+            return
+        if self.count == len(self.moves):  # Forget the oldest quarter.
+            old = self.count // 4
+            self.moves, self.changes = self.moves.roll(-old, 0), self.changes.roll(-old, 0)
+            self.products, self.count = self.products.roll((-old, -old), (0, 1)), self.count - old
+        n = self.count = self.count + 1
+        self.moves[n - 1], self.changes[n - 1] = move, change
+        self.products[:n, n - 1] = self.moves[:n] @ change
+        # The usual move·change / |change|² follows the stiffest direction, and crawls on the rest.
+        self.scale = move.norm() / change.norm()
 
 
 def draw(grid, u, truth, path):
@@ -101,10 +138,10 @@ def draw(grid, u, truth, path):
     figure.savefig(path, dpi=120)
 
 
-def main(seed=0, rounds=10, steps=1_000, points=10_000, out="out"):
+def main(seed=0, rounds=12, steps=500, points=10_000, out="out"):
     """Train on fresh points each round, and give the relative L2 error."""
     torch.manual_seed(seed)
-    model = Solution()
+    model, (edge_points, edge_values) = network(), edge()
     derivatives = gg.partials(model, "x t -> u", f"u, u_x, u_t - {VISCOSITY} u_xx")
 
     def residual(xt):
@@ -113,12 +150,17 @@ def main(seed=0, rounds=10, steps=1_000, points=10_000, out="out"):
 
     @gg.compile
     def loss(xt):
-        return residual(xt).square().mean()
+        misfit = model(edge_points) - edge_values
+        return residual(xt).square().mean() + 10 * misfit.square().mean()
 
     start = time.perf_counter()
+    optimizer = LBFGS(model.parameters())
     with tqdm(total=rounds * steps, desc="L-BFGS", unit="step") as progress:
         for _ in range(rounds):
-            minimise(loss, choose_points(residual, points), model, steps, progress)
+            xt = choose_points(residual, points)
+            for value in islice(optimizer.minimise(partial(loss, xt)), steps):
+                progress.set_postfix_str(f"loss {value:.1e}", refresh=False)
+                progress.update()
     seconds = time.perf_counter() - start
 
     # The grid of the published figure.
