@@ -69,8 +69,7 @@ def test_is_right_in_every_mode(case, form):
         return F.scaled_dot_product_attention(*args, **options)
 
     modes = ALL_MODES if form == "whole" else ("aaa", "rfr")
-    # Where nothing requires grad, PyTorch's kernel would run, and draw another mask.
-    assert_right_at_every_order(f, *(t.requires_grad_() for t in qkv(options)), modes=modes)
+    assert_right_at_every_order(f, *qkv(options), modes=modes)
 
 
 def test_a_mask_and_causality_combine(form):

@@ -80,12 +80,14 @@ def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 def _needs_twin(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if op in FORWARD_ONLY:
         return carries_tangents()
-    if op in ALWAYS:
+    return op in ALWAYS or may_be_differentiated((*args, *kwargs.values()))
+
+
+def may_be_differentiated(arguments: Iterable[Any], *, in_twin: bool = False) -> bool:
+    if torch.is_grad_enabled() and _any_requires_grad(arguments):
         return True
-    if torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values())):
-        return True
-    # Another mode may follow tensors that do not require grad.
-    watched = function_mode_count() > 0 or in_dispatch_mode()
+    # Another mode may follow tensors that do not require grad. A twin runs with this mode on.
+    watched = function_mode_count() > in_twin or in_dispatch_mode()
     return watched or in_forward_mode() or transforms_active()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,8 +39,10 @@ def capture(
     xs = [tape.like(x, x.requires_grad or transformed, sliced=True) for x in xs]
     invariants = [tape.like(x, x.requires_grad or transformed) for x in invariants]
     reads = CallMode(tape) if tape.parent is None else nullcontext()
-    with tape.session() as session, reads, lifting:
-        next_carries, ys = map_tensors(lifting.lifted, step(carries, xs, invariants))
+    with tape.session() as session, reads:
+        with lifting:
+            results = step(carries, xs, invariants)
+        next_carries, ys = map_tensors(lifting.lifted, results)
     if tape.refusals:
         raise tape.refusals[0]
     if tape.written:
@@ -89,6 +91,23 @@ def _depends_on_own_data(tape: StepRecorder, y: Tensor) -> bool:
     return not symbols([tape.value_of(y)]) <= symbols(given) | set(tape.shapes.sizes.symbols)
 
 
+def _without_scalar_tensors(table: StandIn, index: Any) -> tuple[Tensor, Any]:
+    """`table[t]` reads the number in `t`, to give a view. A step's inputs can give a copy."""
+    items = list(index) if type(index) is tuple else [index]
+    scalar = [isinstance(i, Tensor) and i.dim() == 0 and i.dtype == torch.int64 for i in items]
+    basic = [item is None or item is ... or type(item) in (int, slice) for item in items]
+    if table.cell.memory.source is None or not any(scalar) or sum(scalar + basic) < len(items):
+        return table, index
+    skipped = table.dim() - sum(item is not None and item is not ... for item in items)
+    selected, axis = cast(Tensor, table), 0
+    for item, is_scalar in zip(items, scalar, strict=True):
+        if is_scalar:
+            selected = selected.movedim(axis, 0)[item.unsqueeze(0)].squeeze(0)
+        elif item is not None:
+            axis += skipped if item is ... else 1
+    return selected, tuple(item for item, is_basic in zip(items, basic, strict=True) if is_basic)
+
+
 class _Lifting(TorchFunctionMode):
     """Swaps each tensor from outside the step for a new leaf, which has no history or hooks."""
 
@@ -113,6 +132,8 @@ class _Lifting(TorchFunctionMode):
         ):
             # Such a derivative follows the carry back through all the steps before.
             raise Unrollable("differentiates by a tensor that it closes over")
+        if func is Tensor.__getitem__ and type(args[0]) is StandIn:
+            args = _without_scalar_tensors(*args)
         return func(*args, **kwargs)
 
     def lifted(self, tensor: Tensor) -> Tensor:
@@ -124,13 +145,12 @@ class _Lifting(TorchFunctionMode):
                 return tensor
             if self._transformed and inside_custom_function():
                 raise Unrollable("hands a custom Function a tensor of a torch.func transform")
-            if id(tensor) not in self.pairs:
-                if type(plain) is not StandIn and not is_ordinary(plain):
-                    raise Unrollable(
-                        f"reads a {type(plain).__name__} that is not a plain dense tensor"
-                    )
-                moves = tensor.requires_grad or self._transformed
-                self.pairs[id(tensor)] = tensor, tape.like(tensor, moves)
+        if id(tensor) not in self.pairs:
+            if type(plain) is not StandIn and not is_ordinary(plain):
+                raise Unrollable(f"reads a {type(plain).__name__} that is not a plain dense tensor")
+            # Ask with the caller's modes on: one of them may stand another tensor in for this one.
+            moves = tensor.requires_grad or self._transformed
+            self.pairs[id(tensor)] = tensor, tape.like(tensor, moves)
         return self.pairs[id(tensor)][1]
 
     def _names_outer(self, inputs: Sequence[Any]) -> bool:

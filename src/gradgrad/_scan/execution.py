@@ -16,6 +16,7 @@ from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.tracing import is_batched, without_autocast
 from gradgrad._trace.recorder import Recorder, current_recorder
+from gradgrad._trace.refusal import Untraceable
 
 
 def execute(
@@ -26,6 +27,9 @@ def execute(
     with without_function_modes(), without_autocast():
         if recorder is None:
             return tuple(_run(loop, carries, xs, invariants, length))
+        if not transforms_active() and any(map(is_batched, (*carries, *xs, *invariants))):
+            cure = "Use torch.func.jacrev or torch.vmap."
+            recorder.refuse(Untraceable("differentiates a loop with batched gradients", cure))
         if transforms_active():
             counts = len(carries), len(xs)
             return _Batched.apply(loop, counts, length, *carries, *xs, *invariants)

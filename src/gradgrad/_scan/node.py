@@ -11,6 +11,7 @@ from gradgrad._codegen.graph import Loop
 from gradgrad._scan.body import Body
 from gradgrad._scan.execution import execute
 from gradgrad._torch.functorch import transforms_active
+from gradgrad._torch.interception import function_mode_count
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ def run(plan: Plan, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     attached = torch.is_grad_enabled() and (
         transforms_active() or any(operand.requires_grad for operand in operands)
     )
-    # `apply` hides its arguments from function modes, which may need to swap them.
-    aliases = [torch.ops.aten.alias.default(operand) for operand in operands]
-    results = _Scan.apply(replace(plan, residuals=attached), *aliases)
+    if function_mode_count():
+        # `apply` hides its arguments from function modes, which may need to swap them.
+        operands = [torch.ops.aten.alias.default(operand) for operand in operands]
+    results = _Scan.apply(replace(plan, residuals=attached), *operands)
     return results[: len(plan.body.outputs) - len(plan.body.residuals)]
 
 

@@ -3,31 +3,41 @@
 A traced step runs once in Python however long the loop is, so its effects would be lost.
 """
 
+import pickle
 import random
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 from torch import Tensor
 
 from gradgrad._core.location import is_user_file, user_location
+from gradgrad._scan.loop import Unrollable, traced_steps
+from gradgrad._torch.functorch import tracing
 from gradgrad._torch.writes import OuterWrites
 from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."
-_DEPTH = 3
+# How far the check looks, since every eager call pays for it.
+_DEPTH, _WIDTH = 3, 64
 _AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used in an in-place")
 
 
 @contextmanager
 def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
     before = _state(step)
+    watch: Any = nullcontext()
+    if traced := traced_steps():
+        from gradgrad._scan.watching import StepWatcher
+
+        watch = StepWatcher(step)
     try:
-        with OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")):
+        with OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")), watch:
             yield
     except RuntimeError as error:
         # Autograd objects to some of these writes before we see them.
@@ -41,6 +51,10 @@ def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
                 f"scan at {user_location()} needs a pure step, but this one changes {name}. "
                 + (_CURE if "random" not in name else "Draw with torch, or pass the draws as xs.")
             )
+    if traced and (effects := watch.effects()):
+        # These lie deeper, and may be as harmless as a cache. A Python loop is right either way.
+        watch.state.undo()
+        raise Unrollable(f"{effects[0].what} at {effects[0].where}")
 
 
 def _refuse_write(writer: str) -> NoReturn:
@@ -53,17 +67,15 @@ def _refuse_write(writer: str) -> NoReturn:
 
 def _state(step: Callable[..., Any]) -> dict[str, object]:
     """A summary of each variable that `step` can reach, which changes when the variable does."""
-    state: dict[str, object] = {"the state of Python's random": random.getstate()}
-    if (numpy_random := sys.modules.get("numpy.random")) is not None:
-        generator = numpy_random.get_state(legacy=False)
-        state["the state of numpy.random"] = repr(generator["state"].get("pos")), generator["gauss"]
+    # A trace refuses Python's randomness by itself, and would take this for a draw.
+    state: dict[str, object] = {} if tracing() else dict(_generators())
     seen: set[int] = set()
 
     def visit(name: str, thing: Any, depth: int) -> None:
         if thing is None or isinstance(thing, int | float | complex | str):
             state[f"`{name}`"] = repr(thing)
         elif isinstance(thing, list | set):
-            state[f"`{name}`"] = [*map(id, thing)]
+            state[f"`{name}`"] = len(thing), [*map(id, islice(thing, _WIDTH))]
         elif isinstance(thing, Tensor):
             # Modules set derived weights as attributes on every call, and that is harmless.
             if "." not in name:
@@ -75,6 +87,12 @@ def _state(step: Callable[..., Any]) -> dict[str, object]:
 
     visit("step", step, _DEPTH)
     return state
+
+
+def _generators() -> Iterator[tuple[str, object]]:
+    yield "the state of Python's random", random.getstate()
+    if (numpy_random := sys.modules.get("numpy.random")) is not None:
+        yield "the state of numpy.random", pickle.dumps(numpy_random.get_state(legacy=False))
 
 
 def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
@@ -93,7 +111,11 @@ def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
                     yield variable, cell.cell_contents
             yield from ((used, names[used]) for used in code.co_names if used in names)
     elif isinstance(thing, dict):
-        yield from ((f"{name}[{key!r}]", item) for key, item in thing.items() if type(key) is str)
+        yield from (
+            (f"{name}[{key!r}]", item)
+            for key, item in islice(thing.items(), _WIDTH)
+            if type(key) is str
+        )
     elif not isinstance(thing, ModuleType | type):
         attributes = getattr(thing, "__dict__", {}).items()
         yield from ((f"{name}.{key}", item) for key, item in attributes if key[:1] != "_")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._torch.standins import without_dispatch_modes
+from gradgrad._torch.symbolic import expression
 from gradgrad._trace.refusal import Untraceable
 
 if TYPE_CHECKING:
@@ -164,15 +165,57 @@ def _index(recorder: "Recorder", x: Tensor, indices: list[Any]) -> Any:
     if not _fits(x, indices):
         recorder.refuse(Untraceable("indexes with a mask of another shape"))
     positions = _positions(recorder, indices)
-    return (
-        NotImplemented if positions is None else recorder.run(aten.index.Tensor, (x, positions), {})
+    if positions is None:
+        return NotImplemented
+    selected = recorder.run(aten.index.Tensor, (x, positions), {})
+    if len(indices) == 1:
+        key = aten.index, recorder.read(indices[0]).value, recorder.read(selected).value
+        recorder.remembered[key] = recorder.read(x)
+    return selected
+
+
+def _put_back(
+    recorder: "Recorder", x: Tensor, indices: list[Any], new: Tensor, accumulate: bool = False
+) -> Any:
+    """`x[mask] = y[mask]` as a `where`, which has no size that depends on data. Else `None`."""
+    if len(indices) != 1:
+        return None
+    apply, mask, old = recorder.tape.apply, recorder.read(indices[0]), recorder.read(x)
+    whole = recorder.remembered.get((aten.index, mask.value, recorder.read(new).value))
+    if whole is None or whole.layout.dtype != x.dtype:
+        return None
+    settled = recorder.shapes.sizes.settled
+    if len({tuple(expression(settled(n)) for n in ref.layout.sizes) for ref in (whole, old)}) > 1:
+        return None
+    for _ in range(x.dim() - indices[0].dim()):
+        mask = apply(aten.unsqueeze.default, mask, -1)
+    if mask.layout.device != x.device:
+        mask = apply(aten._to_copy.default, mask, device=x.device)
+    return apply(
+        aten.where.self, mask, apply(aten.add.Tensor, old, whole) if accumulate else whole, old
     )
+
+
+@_rewrites(aten.new_zeros.default)
+def _new_zeros(recorder: "Recorder", x: Tensor, shape: Any, **options: Any) -> Any:
+    """Autograd starts many a gradient so, and that should not keep `x` in the graph."""
+    given = {name: option for name, option in options.items() if option is not None}
+    options = {"dtype": x.dtype, "device": x.device, **given}
+    if recorder.is_constant(x):
+        return NotImplemented
+    return recorder.tensors(recorder.tape.apply(aten.zeros.default, list(shape), **options))
 
 
 def _index_put(op: Any) -> Callable[..., Any]:
     def rewrite(
         recorder: "Recorder", x: Tensor, indices: list[Any], new: Tensor, *rest: Any
     ) -> Any:
+        if (merged := _put_back(recorder, x, indices, new, *rest[:1])) is not None:
+            if op is aten.index_put.default:
+                return recorder.tensors(merged)
+            recorder.check_writes([x], [x, new])
+            recorder.write(x, merged)
+            return x
         single = all(type(size) is int for size in new.shape) and math.prod(new.shape) == 1
         positions = None if single or not _fits(x, indices) else _positions(recorder, indices)
         if positions is None and op is not aten._index_put_impl_.default:

@@ -9,15 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradgrad._core.mode import may_be_differentiated
 from gradgrad._core.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_unrolled, loop
+from gradgrad._torch import kernels
+from gradgrad._twins.forward_mode import sparing_the_graph
 
 BLOCK = 128
 # Up to this many scores a head, keeping them is faster than computing them again.
 MOST_SCORES_KEPT = 1024 * 1024
 
 
-@twin_of(F.scaled_dot_product_attention)
+@twin_of(F.scaled_dot_product_attention, always=True)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -28,6 +31,9 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    # With dropout, a pass that needs no derivative must still draw as its recomputation will.
+    if not dropout_p and not may_be_differentiated((query, key, value, attn_mask), in_twin=True):
+        return NotImplemented
     lowered = autocast_dtype(query)
     query, key, value = (t.to(autocast_dtype(t) or t.dtype) for t in (query, key, value))
     mask = None if attn_mask is None else _as_plain_mask(attn_mask, query)
@@ -120,13 +126,18 @@ def _weights(
     if positions is not None:
         ahead = torch.arange(key.shape[-2], device=key.device) > positions[:, None]
         if mask is None:
-            return scores.masked_fill(ahead, -math.inf).softmax(-1), None
+            return _softmax(scores.masked_fill(ahead, -math.inf)), None
         mask = torch.where(ahead, -math.inf, mask)
     if mask is not None:
         # A row that is all -inf has no softmax. Leave it unmasked, and zero its output instead.
         attends = (mask != -math.inf).any(-1, keepdim=True)
         scores = scores + torch.where(attends, mask, 0)
-    return scores.softmax(-1), attends
+    return _softmax(scores), attends
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """No row here is all -inf, so this skips the twin of softmax, which looks for such rows."""
+    return sparing_the_graph(kernels.builtins._softmax, scores, -1, False)
 
 
 def _average(weights: Tensor, value: Tensor, attends: Tensor | None) -> Tensor:

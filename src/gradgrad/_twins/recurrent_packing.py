@@ -31,12 +31,17 @@ class Packing:
         self._places = time, row - (ends - sizes)[time]  # type: ignore[assignment]
 
     def pad(self, data: Tensor, filler: float = 0.0) -> Tensor:
-        return data.new_full((*self.live.shape, *data.shape[1:]), filler).index_put(
+        return _filled((*self.live.shape, *data.shape[1:]), filler, data).index_put(
             self._places, data
         )
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded[self._places]
+
+
+def _filled(shape: tuple[int, ...], filler: float, like: Tensor) -> Tensor:
+    # `new_full` would keep the packed rows in a graph that has no other use for them.
+    return torch.full(shape, filler, dtype=like.dtype, device=like.device)
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -86,6 +91,6 @@ def _pad(
     padded = packing.pad(data, padding_value)
     # One more step of filler stands for all that lie beyond the padded array.
     steps = padded.shape[0]
-    padded = torch.cat([padded, data.new_full((1, *padded.shape[1:]), padding_value)])
+    padded = torch.cat([padded, _filled((1, *padded.shape[1:]), padding_value, data)])
     padded = padded.index_select(0, torch.arange(total_length, device=data.device).clamp(max=steps))
     return padded.transpose(0, 1) if batch_first else padded, packing.live.sum(0).cpu()
