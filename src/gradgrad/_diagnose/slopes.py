@@ -264,7 +264,9 @@ def _value(run: Evaluation) -> float:
 
 
 def _dot(gradient: Tensor, tensor: Tensor) -> float:
-    products = gradient.to_dense().conj() * tensor.to_dense()
+    # Below autograd, a kernel pays no heed to a lazy conjugate.
+    left, right = (x.to_dense().resolve_conj() for x in (gradient, tensor))
+    products = left.conj_physical() * right
     # An infinite entry, such as a mask's, does not move.
     return float(products.real.nan_to_num(0.0, 0.0, 0.0).sum())
 

@@ -61,11 +61,16 @@ def changed_by(
     return results, statistics
 
 
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Whether it is one of forward mode's zeros, which a kernel called from a mode cannot read."""
+    return tensor._is_zerotensor()
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether `tensor` is a plain strided view of a storage."""
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
+        and not (tensor.is_nested or tensor.is_meta or is_symbolic_zero(tensor))
         and not tensor._python_dispatch
     )
 

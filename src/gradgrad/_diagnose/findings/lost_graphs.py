@@ -24,6 +24,10 @@ def no_graph_at_all(run: Evaluation) -> list[Finding]:
     for step in steps:
         if step.call.is_custom and step.order and not step.tracked and step in run.moving:
             return [_constant_backward(run, step.call)]
+        if loses_graph(step):
+            cause = f"A derivative of {wording.subject_of(run, step.call)} comes without a graph."
+            lines = f"{cause} Autograd takes it for a constant.", wording.mend(step.call)
+            return [wording.finding(run, "wrong_derivative", step.call, *lines)]
     cut = next((step.call for step in reversed(steps) if step.stopped), None)
     reason = (
         "The graph is cut on this line. Take the weights' part of the loss out of `no_grad`, and "
@@ -35,6 +39,16 @@ def no_graph_at_all(run: Evaluation) -> list[Finding]:
     call = cut if cut and run.weights else run.places.start
     cause = "The loss has no gradient for any weight, so it trains nothing."
     return [wording.finding(run, "inert_term", call, cause, reason)]
+
+
+def loses_graph(step: Step) -> bool:
+    """Whether `step` goes on without a graph from a value that its own call made with one."""
+    made = (parent for parent in step.parents if parent.call is step.call)
+    return (
+        not (step.tracked or step.dropped_by or step.call.is_custom)
+        and passes_change(step)
+        and any(parent.tracked and passes_change(parent) for parent in made)
+    )
 
 
 def reaches_loss_as_a_term(run: Evaluation, starts: list[Step], by: list[Tensor]) -> bool:
@@ -147,7 +161,7 @@ def _trips(run: Evaluation) -> Iterator[Finding]:
                 "not_differentiable",
                 export.call,
                 "This tensor leaves PyTorch for NumPy or Python, and what is computed from it "
-                "comes back into the loss without a graph. The derivative through that trip is lost.",
+                "comes back into the loss without a graph. The derivative through it is lost.",
                 "Write the step in torch operations, such as `torch.sin(x)` for `np.sin`, or as a "
                 "custom Function. If a constant is meant, say so:",
                 "    with torch.no_grad():",

@@ -68,6 +68,8 @@ def non_finite(subject: Subject) -> Finding:
         cure = "Look at the data and the weights:\n    assert x.isfinite().all()"
         return wording.finding(run, "non_finite", call, cause, cure)
     part = f"its derivative of order {step.order}" if step.order else "its value (order 0)"
+    if call.in_forward_mode and not step.order:
+        part = "its value or its forward-mode derivative"
     cause = f"{result} is not finite. The first {value} comes from {subject_of}, in {part}."
     if branch := _discarding_where(run, step):
         cause += (

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from gradgrad._core.registry import TWINS
 from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.findings.lost_graphs import loses_graph
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import COARSE, FINE, Fault, Scale, Slopes
 from gradgrad._diagnose.watch.evaluation import Evaluation
@@ -83,8 +84,8 @@ def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list
 def _cause(run: Evaluation, fault: Fault) -> Fault | None:
     """The fault, moved to where it began. None if it is no fault.
 
-    A sound call loses slope too if it is given a value that moves but has no graph. Either a
-    custom Function's backward lost that graph, or the user cut it on purpose.
+    A sound call loses slope too if it is given a value that moves but has no graph. Either
+    another call's derivative lost that graph, or the user cut it on purpose.
     """
     call = fault.call
     if call.name in _BY_CONVENTION:
@@ -93,7 +94,8 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
         return fault
     before = upstream(fault.cut, lambda step: not (step.tracked or step.stopped))
     for step in run.steps:
-        if step in before and step.call.is_custom and step.order and not step.tracked:
+        in_backward = step.call.is_custom and step.order and not step.tracked
+        if step in before and (in_backward or loses_graph(step)):
             return fault._replace(call=step.call, order=step.order + 1)
     return None
 
@@ -103,9 +105,12 @@ def _finding(run: Evaluation, fault: Fault) -> Finding:
     subject = wording.subject_of(run, call)
     if call.is_custom and order > 1 and wording.leaves_autograd(call.func):
         return wording.opaque_backward(run, call)
+    which = f"The derivative of order {order}"
+    if call.in_forward_mode:
+        which = "The gradient of a forward-mode derivative"
     cause = (
-        f"The derivative of order {order} of {subject} is wrong: it is {error:.2%} off finite "
-        "differences along a random direction."
+        f"{which} of {subject} is wrong: it is {100 * error:.3g}% off finite differences along a "
+        "random direction."
     )
     if not call.is_custom:
         return wording.finding(run, "wrong_derivative", call, cause, wording.mend(call))

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradgrad._core.location import Location
+from gradgrad._torch import interception
 
 
 @dataclass(eq=False)
@@ -17,6 +18,7 @@ class Call:
     location: Location
     modules: tuple[nn.Module, ...] = ()
     func: Any = None
+    in_forward_mode: bool = field(default_factory=interception.in_forward_mode)
 
     @property
     def is_custom(self) -> bool:

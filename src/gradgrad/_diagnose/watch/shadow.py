@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradgrad._torch.dispatch import has_memory
+from gradgrad._torch.dispatch import has_memory, is_symbolic_zero
 
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
@@ -52,6 +52,8 @@ class Shadows:
     def read(self, tensor: Tensor) -> Tensor:
         """`tensor` in full precision."""
         wider = _WIDER.get(tensor.dtype)
+        if is_symbolic_zero(tensor):
+            return torch.zeros(tensor.shape, dtype=wider or tensor.dtype, device=tensor.device)
         if wider is None:
             return tensor
         shadow = self._of.get(tensor.untyped_storage()) if has_memory(tensor) else None
@@ -59,6 +61,7 @@ class Shadows:
             return tensor.to(wider)
         wide = torch.empty(0, dtype=wider, device=tensor.device)
         wide.set_(shadow, tensor.storage_offset(), tensor.shape, tensor.stride())
+        wide = wide.neg() if tensor.is_neg() else wide
         return wide.conj() if tensor.is_conj() else wide
 
     def write(self, tensor: Tensor, wide: Tensor) -> None:

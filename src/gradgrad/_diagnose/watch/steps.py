@@ -246,7 +246,8 @@ class Steps(dispatch.KernelMode):
         assert self.shadows is not None and self.constants is not None
         for y in outputs:
             # A weight that the loss clips in place has to keep the move that is being tried.
-            if (y.is_floating_point() or y.is_complex()) and y not in self.outside:
+            inexact = y.is_floating_point() or y.is_complex()
+            if inexact and dispatch.has_memory(y) and y not in self.outside:
                 self.shadows.write(y, self.constants.hold(self.shadows.read(y)))
 
     def _is_older(self, tensor: Tensor) -> bool:
