@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import functional
 
 import gradgrad as gg
 from tests.diagnose.cases import (
@@ -218,6 +219,15 @@ class TestInertTerm:
             return u.mean() + slope.square().mean()
 
         only_finding(gg.check(loss, points()), "inert_term", "(slope,)")
+
+    @pytest.mark.parametrize("take", [functional.jacobian, functional.hessian])
+    def test_default_of_the_functional_interface(self, take):
+        model = mlp()
+
+        def loss(x):
+            return model(x).mean() + take(lambda x: model(x).sum(), x).square().sum()
+
+        only_finding(gg.check(loss, points(2)), "inert_term", "take(")
 
     def test_read_from_the_grad_attribute(self):
         model = mlp()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Beta, Gamma
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -158,6 +159,11 @@ def sound_losses():
 
     def slopes_of_a_teacher(f, x, teacher=mlp()):  # noqa: B008
         (target,) = torch.autograd.grad(teacher(x).sum(), x)
+        return (d(f(x), x) - target).square().mean()
+
+    def jacobian_under_no_grad(f, x):
+        with torch.no_grad():
+            target = torch.autograd.functional.jacobian(lambda x: f(x).sum(), 2 * x)
         return (d(f(x), x) - target).square().mean()
 
     def source_term_from_numpy(f, x):
@@ -313,6 +319,26 @@ def test_conventions_of_the_first_order():
         return (F.gumbel_softmax(scores, hard=True) * scores).mean()
 
     assert gg.check(loss, torch.tensor([0, 1, 2, 0])).ok
+
+
+def test_samples_with_implicit_gradients():
+    model = mlp()
+
+    def loss(x):
+        shape = model(x).exp()
+        return (Gamma(shape, 1.0).rsample() + Beta(shape, 1.0).rsample()).mean()
+
+    assert gg.check(loss, points()).ok
+
+
+def test_compiled_loss_and_scan():
+    cell = nn.GRUCell(2, 3)
+
+    def last(xs):
+        return gg.scan(lambda h, x: (cell(x, h), None), torch.zeros(4, 3), xs, recompute=True)[0]
+
+    loss = gg.compile(slope_loss(last), strict=True)
+    assert_sound(gg.check(loss, torch.randn(3, 4, 2, requires_grad=True)))
 
 
 def test_fresh_derivative_from_outside():

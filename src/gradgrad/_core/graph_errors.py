@@ -18,6 +18,7 @@ from gradgrad._core.examined import examiner
 from gradgrad._core.location import Location, is_user_file, user_location
 from gradgrad._torch import engine
 from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.history import recorded_at
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError, NotDifferentiableError, StaleGraphError
 
@@ -95,6 +96,10 @@ NO_FORWARD_RULE = NO_RULE._replace(
     cure="Use `gg.jvp`, which needs only reverse mode. Or write the operator in other torch "
     "operations, and hand that to `gg.register(op, replacement)`.",
 )
+NO_BATCHING_RULE = NO_RULE._replace(
+    pattern=r"Batching rule not implemented for (?P<what>[\w:]+)",
+    cause="PyTorch cannot run `{what}` under `vmap`.",
+)
 ONCE = NO_RULE._replace(
     pattern=r"differentiate twice a function that was marked with @once_differentiable",
     cause="A custom Function marked `once_differentiable` is differentiated twice.",
@@ -106,7 +111,7 @@ NUMPY = Fault(
     "Write the step in torch operations. Use `.detach().numpy()` only for values that the loss "
     "should treat as constants.",
 )
-_FAULTS = (FREED, CHANGED, UNUSED, NO_GRAPH, NOT_TRACKED, NO_RULE, NO_FORWARD_RULE, ONCE, NUMPY)
+_FAULTS = (FREED, CHANGED, UNUSED, NO_GRAPH, NOT_TRACKED, NO_RULE, NO_FORWARD_RULE, NO_BATCHING_RULE, ONCE, NUMPY)
 
 
 class Origin(NamedTuple):
@@ -208,11 +213,18 @@ def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
 
 
 def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:
-    """The derivative nearest to the roots, among those that the fault can be traced to."""
+    """The derivative that the fault can best be traced to. `nodes` has the nearest first."""
     noted = [node for node in nodes if _NOTE in node.metadata]
     if noted and fault.error is StaleGraphError:
         stale = {node for node in nodes if re.search(fault.pattern, engine.unpacking_error(node))}
-        noted = [node for node in noted if not stale.isdisjoint(engine.nodes_below([node]))]
+        outermost, covered = [], set[Node]()
+        for node in noted:
+            if node not in covered:
+                below = set(engine.nodes_below([node]))
+                covered |= below
+                outermost += [node] if below & stale else []
+        # The failed pass has itself freed any newer derivative that it got through.
+        noted = sorted(outermost, key=recorded_at)
     return noted[0].metadata[_NOTE] if noted else None
 
 
@@ -228,7 +240,7 @@ def _retold(error: BaseException, diagnosis: Diagnosis, here: Location) -> Deriv
     origin = diagnosis.origin
     lines = [f"{here}: {diagnosis.cause}"]
     if origin is not None and diagnosis.fault not in (UNUSED, LATE_SLICE):
-        lines.append(f"The derivative was built by {origin.builder} at {origin.location}.")
+        lines.append(f"The graph holds a derivative built by {origin.builder} at {origin.location}.")
     # Code and searches that look for PyTorch's own words still find them.
     said = re.split(r"\.\s|\n", str(error), maxsplit=1)[0]
     return diagnosis.fault.error("\n".join([*lines, diagnosis.fault.cure, f"PyTorch said: {said}"]))

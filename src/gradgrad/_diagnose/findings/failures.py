@@ -3,6 +3,9 @@
 import re
 import traceback
 
+import torch
+from torch.autograd.graph import Node
+
 from gradgrad._core import graph_errors
 from gradgrad._core.graph_errors import Diagnosis, diagnose
 from gradgrad._core.location import Location, is_user_file
@@ -24,9 +27,12 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
     roots = failed.outputs if failed else [run.loss] if hasattr(run, "loss") else []
     diagnosis = original and diagnose(original, roots, failed.inputs if failed else ())
     if not diagnosis:
-        if not isinstance(error, DerivativeError):
+        if isinstance(error, DerivativeError):
+            return _refusal(run, error, here)
+        call, order = run.kernels.unfinished or (here, 0)
+        if order < 2 or call.is_custom or isinstance(error, torch.OutOfMemoryError):
             raise error
-        return _refusal(run, error, here)
+        return _lacks_rule(run, call, f"Its derivative of order {order} raises: {error}")
 
     fault = diagnosis.fault
     if fault.error is StaleGraphError:
@@ -43,13 +49,19 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
                 and wording.is_once_differentiable(step.call.func)
             ):
                 return wording.opaque_backward(run, step.call)
+    in_call = fault in (graph_errors.NO_FORWARD_RULE, graph_errors.NO_BATCHING_RULE)
+    if in_call and not failed and here.func:
+        return _lacks_rule(run, here, diagnosis.cause)
     if diagnosis.operator and (call := _call_of(run, diagnosis.operator)):
-        cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs."
-        lines = f"{wording.sentence(cause)} {diagnosis.cause}", wording.mend(call)
-        return wording.finding(run, "not_differentiable", call, *lines)
+        return _lacks_rule(run, call, diagnosis.cause)
     unused = fault in (graph_errors.UNUSED, graph_errors.LATE_SLICE)
     kind: Kind = "vanishing_derivative" if unused else "not_differentiable"
     return wording.finding(run, kind, here, diagnosis.cause, fault.cure)
+
+
+def _lacks_rule(run: Evaluation, call: Call, why: str) -> Finding:
+    cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs. {why}"
+    return wording.finding(run, "not_differentiable", call, wording.sentence(cause), wording.mend(call))
 
 
 def _place(run: Evaluation, error: BaseException) -> Call:
@@ -76,8 +88,8 @@ def _refusal(run: Evaluation, error: DerivativeError, here: Call) -> Finding:
 def _stale(run: Evaluation, diagnosis: Diagnosis, here: Call) -> Finding:
     fault, origin = diagnosis.fault, diagnosis.origin
 
-    def is_stale(node: object) -> bool:
-        return bool(re.search(fault.pattern, unpacking_error(node)))  # type: ignore[arg-type]
+    def is_stale(node: Node) -> bool:
+        return bool(re.search(fault.pattern, unpacking_error(node)))
 
     for tensor, reader in run.kernels.outside.items():
         if any(map(is_stale, nodes_below([tensor.grad_fn]))):

@@ -18,7 +18,7 @@ _BY_CONVENTION = frozenset(
     {
         *("embedding", "embedding_bag", "gumbel_softmax"),
         *("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"),
-        *("standard_gamma", "sample_dirichlet", "normal"),
+        *("standard_gamma", "sample_dirichlet", "_Dirichlet", "normal"),
         *("relu", "leaky_relu", "hardtanh", "abs", "clamp", "clip", "clamp_min", "clamp_max"),
         *("max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk", "median"),
     }

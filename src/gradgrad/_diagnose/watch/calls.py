@@ -41,6 +41,8 @@ class Calls(TorchFunctionMode):
         self.broadcasts: list[Broadcast] = []
 
         self._steps, self._places, self._undo = steps, places, undo
+        # `torch.autograd.functional` turns gradients on for itself, whatever the user asked for.
+        self._users_grad_mode = True
         self._summands = WeakIdKeyDictionary()
         self._axis_added = WeakIdKeyDictionary()
 
@@ -87,7 +89,7 @@ class Calls(TorchFunctionMode):
         derivative.summands = [self._summands.get(y, y) for y in outputs]
         self.derivatives.append(derivative)
         if not kwargs.get("create_graph"):
-            meant = internal or not torch.is_grad_enabled()
+            meant = internal or not (torch.is_grad_enabled() and self._users_grad_mode)
             self._steps.stopping, self._steps.dropping = meant, None if meant else call
         gradients = call.func(*args, **kwargs)
         self.derivatives.remove(derivative)
@@ -115,6 +117,8 @@ class Calls(TorchFunctionMode):
 
         result = call.func(*args, **kwargs)
 
+        if name == "set_grad_enabled" and not _in_functional():
+            self._users_grad_mode = torch.is_grad_enabled()
         if name == "unpack_dual" and not _made_by_operator():
             self._finish(Derivative(call, [result[0]], []), [result[1]])
         if becomes_leaf and inputs[0].requires_grad and self.on_new_leaf:
@@ -175,6 +179,8 @@ def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> boo
     plain = unwrapped(result)
     if not (result.is_floating_point() or result.is_complex()) or not has_memory(plain):
         return False
+    if name == "detach" and not x.requires_grad and _in_functional():
+        return False  # It detaches what it took without a graph, which says nothing of the user.
     if name in _DETACHES or (name in ("tensor", "new_tensor") and isinstance(args[-1], Tensor)):
         return True
     return (
@@ -184,6 +190,11 @@ def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> boo
         and has_memory(unwrapped(x))
         and plain.untyped_storage() is unwrapped(x).untyped_storage()
     )
+
+
+def _in_functional() -> bool:
+    file = torch.autograd.functional.__file__
+    return any(frame.f_code.co_filename == file for frame in frames_from(sys._getframe()))
 
 
 def _made_by_operator() -> bool:

@@ -42,6 +42,8 @@ class Steps(dispatch.KernelMode):
         self.outside: dict[Tensor, Call] = {}
         # What came in from NumPy or from Python's numbers.
         self.imports: list[tuple[Step, Tensor]] = []
+        # The call and the order of a kernel that raised.
+        self.unfinished: tuple[Call, int] | None = None
 
         # The watcher of calls keeps these up to date.
         self.call: Call | None = None
@@ -140,11 +142,15 @@ class Steps(dispatch.KernelMode):
         if self._paused or not hasattr(kernel, "is_view"):
             return kernel(*args, **kwargs)
         with without_function_modes():
-            return self._watch(kernel, args, kwargs)
+            name = dispatch.kernel_name(kernel)
+            self.unfinished = self._site(name)
+            result = self._watch(kernel, name, args, kwargs, *self.unfinished)
+            self.unfinished = None
+            return result
 
-    def _watch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = dispatch.kernel_name(kernel)
-        call, order = self._site(name)
+    def _watch(
+        self, kernel: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, order: int
+    ) -> Any:
         self.claim_nodes(call, order)
         inputs = _tensors((*args, *kwargs.values()))
         if name == "lift_fresh":
