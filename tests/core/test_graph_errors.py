@@ -49,7 +49,9 @@ def by_compile(model, x):
     return gg.compile(lambda x: d(model(x), x), strict=True)(x)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # PyTorch's forward mode uses it
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.script"
+)  # PyTorch's forward mode uses it
 
 BUILDERS = [by_autograd, by_torch_func, by_grad, by_jvp, by_laplacian, by_partials, by_penalty]
 

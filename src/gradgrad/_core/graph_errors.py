@@ -111,7 +111,18 @@ NUMPY = Fault(
     "Write the step in torch operations. Use `.detach().numpy()` only for values that the loss "
     "should treat as constants.",
 )
-_FAULTS = (FREED, CHANGED, UNUSED, NO_GRAPH, NOT_TRACKED, NO_RULE, NO_FORWARD_RULE, NO_BATCHING_RULE, ONCE, NUMPY)
+_FAULTS = (
+    FREED,
+    CHANGED,
+    UNUSED,
+    NO_GRAPH,
+    NOT_TRACKED,
+    NO_RULE,
+    NO_FORWARD_RULE,
+    NO_BATCHING_RULE,
+    ONCE,
+    NUMPY,
+)
 
 
 class Origin(NamedTuple):
@@ -240,7 +251,9 @@ def _retold(error: BaseException, diagnosis: Diagnosis, here: Location) -> Deriv
     origin = diagnosis.origin
     lines = [f"{here}: {diagnosis.cause}"]
     if origin is not None and diagnosis.fault not in (UNUSED, LATE_SLICE):
-        lines.append(f"The graph holds a derivative built by {origin.builder} at {origin.location}.")
+        lines.append(
+            f"The graph holds a derivative built by {origin.builder} at {origin.location}."
+        )
     # Code and searches that look for PyTorch's own words still find them.
     said = re.split(r"\.\s|\n", str(error), maxsplit=1)[0]
     return diagnosis.fault.error("\n".join([*lines, diagnosis.fault.cure, f"PyTorch said: {said}"]))

@@ -61,7 +61,9 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
 
 def _lacks_rule(run: Evaluation, call: Call, why: str) -> Finding:
     cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs. {why}"
-    return wording.finding(run, "not_differentiable", call, wording.sentence(cause), wording.mend(call))
+    return wording.finding(
+        run, "not_differentiable", call, wording.sentence(cause), wording.mend(call)
+    )
 
 
 def _place(run: Evaluation, error: BaseException) -> Call:

@@ -149,7 +149,13 @@ class Steps(dispatch.KernelMode):
             return result
 
     def _watch(
-        self, kernel: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, order: int
+        self,
+        kernel: Any,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Call,
+        order: int,
     ) -> Any:
         self.claim_nodes(call, order)
         inputs = _tensors((*args, *kwargs.values()))
