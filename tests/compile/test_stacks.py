@@ -151,6 +151,16 @@ def test_an_interrupted_trace_leaves_nothing_behind(operators, monkeypatch):
     assert_as_eager(compiled, partial(penalty, model), x, parameters=model.parameters())
 
 
+def test_functional_call_on_a_recurrent_layer():
+    model = nn.GRU(2, 3).double()
+
+    def fn(x):
+        weights = {name: 2 * w for name, w in model.named_parameters()}
+        return torch.func.functional_call(model, weights, x)
+
+    assert_as_eager(strictly(fn), fn, points(), parameters=model.parameters())
+
+
 def test_packed_sequences_as_an_argument():
     model = nn.GRU(2, 3).double()
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from gradgrad._codegen import backends
 from gradgrad._codegen.graph import Graph
@@ -104,6 +105,7 @@ def _refusal(run: Run, error: Exception) -> Refusal:
     guard = Guard(run, [], ignored=run.changes)
     set_up = run.finished and not run.refusals() and bool(run.changes)
     set_up = set_up and all(map(_may_be_set_up, run.changes))
+    set_up = set_up or any(map(is_lazy, run.state.tensors()))
     if run.changes and run.finished and not run.refusals():
         reason = described(next((c for c in run.changes if not _may_be_set_up(c)), run.changes[0]))
     # The frames of a traceback would keep the arguments alive.

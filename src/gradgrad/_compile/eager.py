@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradgrad._core.boundary import run_operator
 from gradgrad._core.mode import higher_order
+from gradgrad._torch.tracing import is_batched
 from gradgrad._trace.structures import replaced
 
 
@@ -30,7 +31,8 @@ def run_eagerly(
 
 def _ordinary(tensor: Tensor) -> Tensor:
     """Autograd takes no tensor from inference mode, but it takes another on the same memory."""
-    if not tensor.is_inference() or type(tensor) is not Tensor or tensor.layout != torch.strided:
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and not is_batched(tensor)
+    if not (plain and tensor.is_inference()):
         return tensor
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

@@ -36,7 +36,9 @@ class Step:
 
     def __init__(self, stage: Stage, build: Build, symbols: dict[Any, int]) -> None:
         self.stage, self._build, self._symbols = stage, build, symbols
-        self.attached = [i for i, y in enumerate(stage.outputs) if y.requires_grad]
+        self.attached = [
+            i for i, y in enumerate(stage.outputs) if y is not None and y.requires_grad
+        ]
         self.sources = [i for i, x in enumerate(stage.inputs) if x is not None and x.requires_grad]
         self.count = len(stage.results)
         self.kept = self.count + len(stage.draws())

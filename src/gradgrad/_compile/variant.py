@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build, Step
+from gradgrad._torch.standins import StandIn
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import set_grad_enabled, storage_id, version
 from gradgrad._trace.calls import entangled, entanglement, history
@@ -36,27 +37,35 @@ class Variant:
             run.inputs = [*run.placeholders, *recorder.captured.values()]
             returned, refreshed = len(self._outputs), run.refreshed()
             self._stores = [(read.key, self._position(run, read.now())) for read in refreshed]
-            results = [recorder.value_of(y) for y in self._outputs]
             inputs = [*run.placeholders, *recorder.captured.values()]
             position = {id(tensor): index for index, tensor in enumerate(inputs)}
             self._returned_at = [position[id(tensor)] for tensor in self._returned]
             self._targets = [position[key] for key in run.calls.targets]
             # Batch norm, and writes through `.data`, leave the version as it was.
             self._writes = [
-                (position[id(m.source)], version(m.source) != recorder.versions[id(m.source)])
-                for m in recorder.written
-                if m.source is not None
+                (position[id(x)], self._output(x), version(x) != recorder.versions[id(x)])
+                for x in (memory.source for memory in recorder.written)
+                if x is not None
             ]
             self._flags = [
                 (position[id(tensor)], tensor.requires_grad)
                 for tensor, before in run.calls.flags.values()
                 if tensor.requires_grad != before
             ]
-            results += [memory.ref.value for memory in recorder.written]
+            results = [recorder.value_of(y) for y in self._outputs]
             values = [*run.values, *recorder.captured]
-            outputs = self._outputs if attach else []
+            # An input that was written to is attached only if the write gave it a new history.
+            outputs = [
+                y if attach and y.grad_fn is not recorder.histories.get(id(y)) else None
+                for y in self._outputs
+            ]
             stage = Stage(
-                Session(recorder), [*inputs], values, outputs, results, recorder.effects[:]
+                Session(recorder),
+                [*map(_leaf, inputs)],
+                values,
+                outputs,
+                results,
+                recorder.effects[:],
             )
             symbols: dict[Any, int] = {}
             self.step = Step(stage, build, symbols)
@@ -77,7 +86,6 @@ class Variant:
         symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
         self.guard = Guard(run, [*inputs, *(read.owner.thing for read in refreshed)], refreshed)
         self.check = self.guard.check
-        self._count = len(self._outputs)
         self._has_effects = bool(self._writes or self._flags or self._returned_at or self._stores)
         self.has_objections = bool(self._targets or self._writes)
         self._inputs = len(inputs)
@@ -124,6 +132,9 @@ class Variant:
                 "returns a tensor on which it called requires_grad_()",
                 "Call that outside the function, or return the tensor detached.",
             )
+        return self._output(tensor)
+
+    def _output(self, tensor: Tensor) -> int:
         if not any(tensor is output for output in self._outputs):
             self._outputs.append(tensor)
         return [id(output) for output in self._outputs].index(id(tensor))
@@ -135,7 +146,7 @@ class Variant:
             return entanglement()
         if self._writes:
             memories = [*map(storage_id, inputs)]
-            for index, _ in self._writes:
+            for index, _, _ in self._writes:
                 if memories.count(memories[index]) > 1 or 0 in inputs[index].stride():
                     return Untraceable(
                         "writes to a tensor that shares memory with another that it reads",
@@ -151,7 +162,7 @@ class Variant:
                 inputs[index].requires_grad_(required)
             if step.attached:
                 # The backward pass computes the forward pass again, from the old contents.
-                for index, _ in self._writes:
+                for index, _, _ in self._writes:
                     given[index] = inputs[index].clone()
         if step.attached:
             results = step(given, sizes)
@@ -164,16 +175,21 @@ class Variant:
         else:
             results = step.run(given, sizes)
         if self._has_effects:
-            with torch.no_grad():
-                for (index, counted), new in zip(
-                    self._writes, results[self._count :], strict=False
-                ):
-                    (inputs[index] if counted else inputs[index].data).copy_(new)
+            for index, output, counted in self._writes:
+                with torch.set_grad_enabled(results[output].requires_grad):
+                    (inputs[index] if counted else inputs[index].data).copy_(results[output])
             for table, (name, index) in zip(inputs[self._inputs :], self._stores, strict=True):
                 table[name] = results[index]
             returned = [inputs[index] for index in self._returned_at]
             results += returned if torch.is_grad_enabled() else map(_detached, returned)
         return self._rebuild(results)
+
+
+def _leaf(tensor: Tensor) -> Tensor | None:
+    """What to differentiate by, for the gradient of the input `tensor` as it came in."""
+    if type(tensor) is StandIn and not tensor.is_leaf:
+        return getattr(tensor, "leaf", None)
+    return tensor
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ MODULE_SHARED_STATE = (
 MODULE_SHARED_METHODS = (
     *("train", "eval", "to", "_apply", "state_dict", "load_state_dict", "_load_from_state_dict"),
 )
+# Recurrent layers keep lists of their weights under such names, and renew them by themselves.
+MODULE_CACHE = "_flat_weight"
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 # A call of a module reads its hooks and `forward`. The code that does so need not be followed.

@@ -1,5 +1,6 @@
 """Tensors that hold no data, and the shapes that operators give when applied to them."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradgrad._torch.symbolic import Sizes, expression, traced_value
 from gradgrad.errors import DerivativeError
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
+
+_LENIENT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
 
 
 class RecordingMode(TorchDispatchMode):
@@ -49,6 +53,7 @@ class StandIn(Tensor):
     """What the traced function gets in place of a tensor."""
 
     cell: Any
+    leaf: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -72,6 +77,30 @@ class StandIn(Tensor):
             "this tensor was made while a function was being traced, and holds no data. "
             "Return it from the function instead of storing it."
         )
+
+
+def _check_dtypes(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Fake kernels take mixes of dtypes that real ones refuse. So try a real one, on zeros."""
+
+    def zeros(layout: Layout) -> Tensor:
+        shape = [n if type(n) is int else min(traced_value(n), 2) for n in layout.sizes]
+        return torch.zeros((), dtype=layout.dtype, device=layout.device).expand(shape)
+
+    layouts = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Layout)]
+    if len({layout.dtype for layout in layouts}) < 2 or any(
+        t.device.type != "cpu" for t in layouts
+    ):
+        return
+    with without_dispatch_modes():
+        args, kwargs = tree_map_only(Layout, zeros, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.SymInt, lambda n: min(traced_value(n), 2), (args, kwargs)
+        )
+        try:
+            op(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if re.search(r"dtype|scalar ?type|Input type", str(error)):
+                raise
 
 
 class Shapes:
@@ -107,7 +136,10 @@ class Shapes:
         """`op(*args, **kwargs)`, with layouts in place of tensors in arguments and result."""
         with _disable_current_modes(), enable_python_dispatcher(), self._mode:
             named = {name: self._faked(item) for name, item in kwargs.items()}
-            return self._described(op(*self._faked(args), **named))
+            layouts = self._described(op(*self._faked(args), **named))
+        if op.namespace == "aten" and _LENIENT.isdisjoint(op.tags):
+            _check_dtypes(op, args, kwargs)
+        return layouts
 
     def _faked(self, item: Any) -> Any:
         if isinstance(item, Layout):

@@ -6,6 +6,7 @@ that is not known here only ends a chain, so that more is watched, never less.
 """
 
 import dis
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -15,10 +16,8 @@ from typing import Any, Literal, NamedTuple
 Step = tuple[Literal["attribute", "item", "named", "any"], Any]
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_ALL_ATTRIBUTES = {
-    *("vars", "dir", "attrgetter", "__dict__", "__getattr__", "__getattribute__"),
-    *("__reduce_ex__", "format", "format_map"),
-}
+_ALL_ATTRIBUTES = {"vars", "dir", "attrgetter", "__getattr__", "__getattribute__", "__reduce_ex__"}
+_FORMATS_AN_ATTRIBUTE = re.compile(r"\{\w*\.\w")
 _ATTRIBUTE_WRITES = {"STORE_ATTR", "DELETE_ATTR"}
 _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
@@ -62,6 +61,8 @@ def accesses(code: CodeType) -> Accesses:
     if {"locals", "globals", "eval", "exec"} & {op.argument for op in ops if op.name in _GLOBALS}:
         found.any_attribute = True
         found.chains[Chain("global", "", ())] = code.co_firstlineno
+    if any(op.name == "constant" and _FORMATS_AN_ATTRIBUTE.search(str(op.argument)) for op in ops):
+        found.any_attribute = True
     at, by_name = 0, False
     while at < len(ops):
         op, at = ops[at], at + 1
@@ -75,7 +76,7 @@ def accesses(code: CodeType) -> Accesses:
             found.chains.setdefault(Chain(scope, op.argument, tuple(steps)), op.line)
             by_name = scope == "global" and op.argument in _BY_NAME
             names = {op.argument, *(key for kind, key in steps if kind == "attribute")}
-            found.any_attribute |= not names.isdisjoint(_ALL_ATTRIBUTES - {"__dict__", "format"})
+            found.any_attribute |= not names.isdisjoint(_ALL_ATTRIBUTES)
             continue
         found.any_attribute |= by_name
         by_name = False

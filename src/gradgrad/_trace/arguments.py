@@ -33,4 +33,5 @@ def stand_in(
         for axis, size in enumerate(tensor.shape)
     ]
     placeholder = recorder.placeholder(shape, tensor.dtype, tensor.device)
-    return placeholder.requires_grad_(tensor.requires_grad)
+    placeholder.requires_grad_(tensor.requires_grad)
+    return placeholder if tensor.is_leaf else recorder.with_history(placeholder)

@@ -82,6 +82,7 @@ class Recorder(RecordingMode):
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
         self.versions: dict[int, int] = {}  # Of each input when it was first seen, by `id`.
+        self.histories: dict[int, Any] = {}  # Its `grad_fn`, likewise.
         self.captured: dict[Value, Tensor] = {}
         self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
@@ -97,6 +98,15 @@ class Recorder(RecordingMode):
         tensor.cell.memory.source = tensor
         self.placeholders.append(tensor)
         self.versions[id(tensor)] = 0
+        return tensor
+
+    def with_history(self, placeholder: Any) -> Tensor:
+        """A tensor that takes the place of `placeholder`, but is no leaf and can be written to."""
+        with self, torch.enable_grad():
+            tensor = placeholder.clone()
+        tensor.cell, tensor.leaf = placeholder.cell, placeholder
+        tensor.cell.memory.source = self.placeholders[-1] = tensor
+        self.versions[id(tensor)], self.histories[id(tensor)] = 0, tensor.grad_fn
         return tensor
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -217,7 +227,8 @@ class Recorder(RecordingMode):
         """Refuse a write that would tie the user's own tensor to the history of stand-ins."""
         if torch.is_grad_enabled() and any(t.requires_grad for t in _tensors_in(operands)):
             for tensor in _tensors_in(targets):
-                if self.cell(tensor).memory.source is not None:
+                source = self.cell(tensor).memory.source
+                if source is not None and (self.parent or type(source) is not StandIn):
                     self.refuse(
                         Untraceable(
                             "writes a value that requires grad into a tensor that outlives it",
@@ -288,6 +299,7 @@ class Recorder(RecordingMode):
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
             self.captured[ref.value], self.versions[id(tensor)] = tensor, version(tensor)
+            self.histories[id(tensor)] = tensor.grad_fn
             self._cells[id(tensor)] = tensor, Cell(self, Memory(ref, source=tensor), (), ref, ref)
         return self._cells[id(tensor)][1]
 

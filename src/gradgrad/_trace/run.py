@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gradgrad._core.mode import higher_order
-from gradgrad._torch.internals import is_reparametrization
+from gradgrad._torch.internals import MODULE_CACHE, is_reparametrization
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.tracing import announced, recordable
 from gradgrad._trace import places
@@ -123,7 +123,7 @@ class Run:
         try:
             yield
         finally:
-            self.changes = self.state.changes()
+            self.changes = [c for c in self.state.changes() if MODULE_CACHE not in c.label]
             self.state.undo()
             self.recorder.rewinds.restore()
             for tensor, required in self.calls.flags.values():

@@ -63,7 +63,7 @@ class Stage:
     session: Session
     inputs: list[Tensor | None]
     values: list[Value]
-    outputs: list[Tensor]
+    outputs: Sequence[Tensor | None]
     results: list[Value]
     effects: list[Node]
 
@@ -81,7 +81,8 @@ class Stage:
         Also gives those of `wanted` that the seeds reach. With `again` the new stage can itself be
         differentiated. With `unit` the seeds are ones, and are not inputs.
         """
-        recorder, outputs = self.session.recorder, [self.outputs[i] for i in seeded]
+        recorder = self.session.recorder
+        outputs = [y for i in seeded if (y := self.outputs[i]) is not None]
         start = len(recorder.effects)
         with self.session.resumed():
             seeds = [

@@ -3,6 +3,7 @@
 import array
 import io
 import numbers
+import re
 import weakref
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
@@ -191,8 +192,8 @@ class State:
 
     def item(self, container: Any, key: Any) -> Any:
         place = places.ITEM if isinstance(container, MAPPINGS) else places.INDEX
-        label = self.label(container)
-        return self.read(container, place, key, f"{label}[{key!r}]" if label else str(key))
+        label = f"{self.label(container)}[{key!r}]" if self.label(container) else str(key)
+        return self.read(container, place, key, re.sub(r"\.__dict__\['(\w+)'\]$", r".\1", label))
 
     def entries(self, container: Any, only: bool = True) -> list[Any]:
         """All that `container` holds, if it is a container."""
@@ -233,7 +234,7 @@ class State:
         if if_present and shared is MISSING and not tables and (own is MISSING or name not in own):
             return MISSING
         if own is not MISSING and type(shared) is not property:
-            self.read(thing, places.ATTRIBUTE, "__dict__")
+            self.read(thing, places.ATTRIBUTE, "__dict__", f"{self.label(thing)}.__dict__")
             if name in own or not tables:
                 value = self.read(own, places.ITEM, name, label)
                 if value is not MISSING or isinstance(thing, ModuleType):

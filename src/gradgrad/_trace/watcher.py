@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 from torch.jit import ScriptModule
 
 from gradgrad._core.location import Location, is_user_file
@@ -22,6 +22,7 @@ from gradgrad._torch.internals import (
     MODULE_CALL,
     MODULE_HOOKS,
     MODULE_PLUMBING,
+    MODULE_TABLES,
     is_torch_file,
     is_trusted,
 )
@@ -298,7 +299,7 @@ class Watcher:
             if callable(thing) and not isinstance(thing, type):
                 self._read_call(kind)
             if every or scope.accesses.any_attribute or is_registered(kind):
-                pending += self._attributes(thing, every)
+                pending += self._attributes(scope, thing, every)
             where = state.where
             for name, line in scope.loose.items():
                 state.where = Location(scope.file, line)
@@ -312,8 +313,12 @@ class Watcher:
         if type(call) is FunctionType and call.__code__ not in MODULE_PLUMBING:
             self.state.attribute(kind, "__call__")
 
-    def _attributes(self, thing: Any, asked: bool) -> list[Any]:
+    def _attributes(self, scope: _Scope, thing: Any, asked: bool) -> list[Any]:
         state = self.state
+        if isinstance(thing, nn.Module) and is_torch_file(scope.file):
+            # PyTorch computes the names of weights and layers, not of a user's counters.
+            plain = [name for name, value in vars(thing).items() if isinstance(value, Tensor)]
+            return [state.attribute(thing, name) for name in (*MODULE_TABLES, *plain)]
         if isinstance(thing, ModuleType) and not (asked and _is_users(thing)):
             return []
         if isinstance(thing, type | ModuleType):
@@ -329,7 +334,7 @@ def described(change: Read) -> Untraceable:
     return Untraceable(
         f"changes the Python variable `{change.label}`",
         "Do that outside the function, or keep the value in a tensor and update it in place.",
-        change.where if is_user_file(change.where.file) else None,
+        change.where if change.where.line and is_user_file(change.where.file) else None,
     )
 
 
