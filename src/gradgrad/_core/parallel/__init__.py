@@ -1,0 +1,1 @@
+"""Keeping PyTorch's distributed wrappers right when a loss holds a derivative."""
