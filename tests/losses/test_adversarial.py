@@ -113,6 +113,7 @@ def test_an_intermediate_tensor_and_a_target_computed_beforehand():
 
 
 @eager_and_compiled
+@pytest.mark.filterwarnings("ignore:this scan keeps")
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("site", ["weight", "module"])
 def test_inside_a_scan(prepare, recompute, site):
@@ -127,10 +128,22 @@ def test_inside_a_scan(prepare, recompute, site):
 
     def attack(xs):
         loss = lambda: gg.scan(step, torch.zeros_like(xs[0]), xs, recompute=recompute)[0].sum()  # noqa: E731
-        return adversarial(loss, at, 0.1).perturbed
+        return adversarial(loss, at, 0.1, steps=2).perturbed
 
-    expected = adversarial(unrolled, at, 0.1).perturbed
+    expected = adversarial(unrolled, at, 0.1, steps=2).perturbed
     assert_trains_as(prepare(attack)(xs), expected, layer.parameters())
+
+
+def test_a_plain_input_that_a_recomputing_scan_closes_over():
+    x = batch(3, 2)
+
+    def scanned():
+        return gg.scan(lambda h, _: ((h * x).sin(), None), x.cos(), length=2, recompute=True)[
+            0
+        ].sum()
+
+    written_out = lambda: ((x.cos() * x).sin() * x).sin().sum()  # noqa: E731
+    assert_close(*(adversarial(f, x, 0.1, steps=2, step_size=0.03) for f in (scanned, written_out)))
 
 
 def test_sparse_embeddings():

@@ -1,4 +1,6 @@
+import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -143,6 +145,22 @@ def test_per_sample_gradients_through_functional_call():
     assert_trains_as(*(g["0.weight"].square().sum() for g in (by_closure, got)), model.parameters())
 
 
+class Potential(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Linear(3, 1)
+        self.slope = gg.grad(self.energy)
+
+    by_method = gg.grad(lambda self, x: self.energy(x), 1)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_module_differentiates_the_copy(duplicate):
+    model, x = duplicate(Potential()), torch.randn(3)
+    nn.init.constant_(model.energy.weight, 7.0)
+    assert model.slope(x).tolist() == model.by_method(x).tolist() == [7, 7, 7]
+
+
 class TestWrt:
     def test_each_form(self):
         layer, x = nn.Linear(3, 1).double(), points(3)
@@ -201,6 +219,8 @@ class TestRerooting:
             lambda x: x.clone().detach().requires_grad_(True),
             lambda x: (2 * x).detach().clone().float().requires_grad_(),
             lambda x: x.data.requires_grad_(),
+            lambda x: (torch.ones(3) + x.detach()).requires_grad_(),
+            lambda x: torch.no_grad()(lambda: x + 1)().requires_grad_(),
             lambda x: setattr(x.detach(), "requires_grad", True),
         ],
     )
@@ -210,6 +230,11 @@ class TestRerooting:
         with pytest.raises(DerivativeError, match=f"test_gradients.py:{line} re-roots"):
             batched(gg.grad(lambda x: reroot(x).sum()))(points(2, 3))
 
+    def test_a_leaf_made_by_a_constructor_is_refused_where_it_is_used(self):
+        for wrap in (nn.Parameter, lambda x: torch.autograd.Variable(x, requires_grad=True)):
+            with pytest.raises(DerivativeError, match="re-roots"):
+                gg.grad(lambda x, wrap=wrap: wrap(x.data).sum())(points(3))
+
     def test_what_hides_nothing_is_allowed(self):
         x, other = points(3), points(3).requires_grad_()
 
@@ -218,7 +243,8 @@ class TestRerooting:
             x.requires_grad_()
             other.detach().requires_grad_()
             torch.zeros_like(x.detach()).requires_grad_()
-            gg.stop_gradient(x).requires_grad_()
+            gg.stop_gradient(x).requires_grad_().sum()
+            torch.zeros(3).type_as(x.detach()).requires_grad_()
             return (x * gg.grad(lambda y: y.sin().sum())(x.detach())).sum()
 
         assert_close(gg.grad(f)(x), x.cos())

@@ -64,11 +64,19 @@ class Replayed:
                     generator.set_state(state)
 
 
-def _default_generators() -> list[torch.Generator]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    return generators
+class _MpsGenerator:
+    """PyTorch gives no public handle on this generator, only on its state."""
+
+    get_state = staticmethod(torch.mps.get_rng_state)
+    set_state = staticmethod(torch.mps.set_rng_state)
+
+
+def _default_generators() -> list[Any]:
+    generators: list[Any] = [torch.default_generator]
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            generators += backend.default_generators
+    return [*generators, _MpsGenerator] if torch.backends.mps.is_available() else generators
 
 
 class _LooseState(TorchFunctionMode):

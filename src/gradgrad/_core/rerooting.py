@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._core.location import is_user_file, user_location
-from gradgrad._torch.functorch import inside_custom_function
+from gradgrad._torch.functorch import inside_custom_function, shares_memory
 from gradgrad.errors import DerivativeError
 
 _CUTS = frozenset({Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor})  # type: ignore[attr-defined]
@@ -31,6 +31,7 @@ class RefuseRerooting(TorchFunctionMode):
         super().__init__()
         self._roots: set[Node] = set()
         self._leaves: list[Tensor] = []
+        self._innocent: dict[int, Tensor] = {}
         for x in arguments:
             self.watch(x)
         # From a tensor that was cut off, or computed from one, to the tensor before the cut.
@@ -39,6 +40,7 @@ class RefuseRerooting(TorchFunctionMode):
     def watch(self, argument: Tensor) -> None:
         if argument.grad_fn is None:
             self._leaves.append(argument)
+            self._innocent[id(argument)] = argument
         else:
             self._roots.add(argument.grad_fn)
 
@@ -59,15 +61,30 @@ class RefuseRerooting(TorchFunctionMode):
                 return x if func is Tensor.requires_grad_ else None
             if _called_by_user():
                 self._refuse(self._origin(x))
-        origin = self._origin(x) if self._cut else None
-        if func in _CUTS and x.requires_grad and _called_by_user():
+            self._innocent[id(x)] = x
+        origin = self._follow(func, args) if self._cut else None
+        if (func in _CUTS or not torch.is_grad_enabled()) and x.requires_grad and _called_by_user():
             origin = x
         result = func(*args, **kwargs)
         if origin is not None and isinstance(result, Tensor) and _reads_values(func):
             if func is torch.tensor and result.requires_grad:
                 self._refuse(origin)
-            self._cut[id(result)] = weakref.ref(result), origin
+            if not result.requires_grad:
+                self._cut[id(result)] = weakref.ref(result), origin
         return result
+
+    def _follow(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
+        """The origin of the first argument that was cut off, if `func` passes its values on."""
+        x = args[0]
+        if x.requires_grad and x.is_leaf and id(x) not in self._innocent:
+            # No mode sees `Variable(x.data, requires_grad=True)` or `nn.Parameter(x.detach())`.
+            self._innocent[id(x)] = x
+            for _, origin in list(self._cut.values()):
+                if origin is not x and shares_memory(x, origin):
+                    self._refuse(origin)
+        sources = args[:1] if _takes_form_from_second(func) else args
+        origins = (self._origin(x) for x in sources if isinstance(x, Tensor))
+        return next((origin for origin in origins if origin is not None), None)
 
     def _origin(self, x: Tensor) -> Tensor | None:
         cut = self._cut.get(id(x))
@@ -103,6 +120,11 @@ class RefuseRerooting(TorchFunctionMode):
 def _reads_values(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "")
     return not name.endswith("_like") and not name.startswith("new")
+
+
+def _takes_form_from_second(func: Callable[..., Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "to" or name.endswith("_as")
 
 
 def _called_by_user() -> bool:

@@ -69,7 +69,7 @@ class Pullback:
         return outputs, rebuild, aux
 
     def _by_transform(self, f: Callable[..., Any]) -> tuple[list[Tensor], Callable[..., Any], Any]:
-        rebuilders = []
+        rebuilders: list[Callable[..., Any]] = []
 
         def flat(*primals: Tensor) -> tuple[list[Tensor], tuple[list[Tensor], list[Tensor]]]:
             output, aux = f(*[primal.clone() for primal in primals])

@@ -14,7 +14,7 @@ from gradgrad._torch.history import clock, current_checkpoint, recorded_at
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError
 
-_OWN_STATE = frozenset({Tensor.grad.__get__, Tensor.grad.__set__, Tensor.__hash__})  # type: ignore[attr-defined]
+_OWN_STATE = frozenset({Tensor.grad.__get__, Tensor.grad.__set__, Tensor.__hash__})  # type: ignore[union-attr]
 
 
 class Substitution(TorchFunctionMode):

@@ -43,7 +43,7 @@ class Ball(NamedTuple):
             return uphill * _smaller(self.step_size, self.epsilon)
         move = move + uphill * self.step_size
         if self.norm != 2:
-            return move.clamp(-self.epsilon, self.epsilon)
+            return move.clamp_min(-self.epsilon).clamp_max(self.epsilon)
         length = root(squared_norm(move, axes, keepdim=True))
         outside = length > self.epsilon
         return torch.where(outside, move * self.epsilon / torch.where(outside, length, 1.0), move)

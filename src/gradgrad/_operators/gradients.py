@@ -1,6 +1,7 @@
 """`grad` and `value_and_grad`."""
 
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -42,16 +43,7 @@ def grad(
         has_aux: `f` returns `(value, aux)`, and the result is `(gradient, aux)`.
         detach: Give a constant, and build no graph for it.
     """
-    differentiate = _Gradient("grad", f, argnums, wrt, has_aux, detach)
-
-    def gradient_of_f(*args: Any, **kwargs: Any) -> Any:
-        def compute() -> Any:
-            _, aux, gradient = differentiate(args, kwargs)
-            return (gradient, aux) if has_aux else gradient
-
-        return run_operator("grad", compute)
-
-    return gradient_of_f
+    return _Gradient("grad", f, argnums, wrt, has_aux, detach)
 
 
 def value_and_grad(
@@ -66,20 +58,11 @@ def value_and_grad(
 
     The value keeps its shape, and stays attached even with `detach`.
     """
-    differentiate = _Gradient("value_and_grad", f, argnums, wrt, has_aux, detach)
-
-    def value_and_gradient_of_f(*args: Any, **kwargs: Any) -> Any:
-        def compute() -> Any:
-            value, aux, gradient = differentiate(args, kwargs)
-            return ((value, aux) if has_aux else value), gradient
-
-        return run_operator("value_and_grad", compute)
-
-    return value_and_gradient_of_f
+    return _Gradient("value_and_grad", f, argnums, wrt, has_aux, detach)
 
 
 class _Gradient:
-    """Gives `(value, aux, gradient)` for the arguments of one call."""
+    """An object and not a closure, so that it is copied and pickled with a module that holds it."""
 
     def __init__(
         self,
@@ -104,11 +87,23 @@ class _Gradient:
         self._argnums, self._several = listed, isinstance(argnums, Sequence)
         self._wrt = kept(wrt)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, Any]:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_operator(self._operator, lambda: self._compute(args, kwargs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"{self._operator}({getattr(self._f, '__qualname__', type(self._f).__name__)})"
+
+    def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         differentiate = self._by_arguments if self._wrt is None else self._by_closure
         pull, rebuild = differentiate(args, kwargs)
         gradients = rebuild(pull([torch.ones_like(pull.output)], detach=self._detach))
-        return pull.output, pull.aux, gradients if self._several else gradients[0]
+        gradient = gradients if self._several else gradients[0]
+        if self._operator == "grad":
+            return (gradient, pull.aux) if self._has_aux else gradient
+        return ((pull.output, pull.aux) if self._has_aux else pull.output), gradient
 
     def _by_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         positions = self._positions(len(args))

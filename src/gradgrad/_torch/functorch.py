@@ -50,3 +50,7 @@ def batched_as(model: Tensor, inner: Tensor) -> Tensor | None:
         return None
     axis, level = _functorch.maybe_get_bdim(model), _functorch.maybe_get_level(model)
     return _functorch._add_batch_dim(inner, axis, level)
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(unwrapped(a), unwrapped(b))  # type: ignore[attr-defined]

@@ -35,11 +35,18 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     """`tree`, with each tensor replaced by `change(tensor)` and other leaves kept."""
-    return change(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, change, tree)
+    if isinstance(tree, Tensor):
+        return change(tree)
+    # The commonest containers, at a tenth of the cost.
+    if type(tree) in (tuple, list):
+        return type(tree)([map_tensors(change, item) for item in tree])
+    return None if tree is None else tree_map_only(Tensor, change, tree)
 
 
 def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
     """The tensors of `tree`, and a function that rebuilds it around others in their places."""
+    if isinstance(tree, Tensor):
+        return [tree], lambda replacements: next(iter(replacements))
     leaves, spec = tree_flatten(tree)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     # The closure must not keep the original tensors, and so their graphs, alive.
