@@ -1,6 +1,7 @@
 """All that a trace has assumed, as one straight-line function of the arguments."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class _Writer:
         self._constant = self._source.name_of
         self._names: dict[int, str] = {id(run.arguments): "arguments"}
         self._originals = dict(zip(map(id, run.placeholders), run.originals, strict=True))
+        self._found = Counter(id(read.value) for read in run.state.reads)
         self._distinct: dict[type, list[str]] = {}
         self._symbols: dict[sympy.Symbol, Cause] = {}
         self._derived: list[tuple[str, Any, Cause]] = []
@@ -80,6 +82,8 @@ class _Writer:
         found, constant = self._spelled(owner, read), self._constant
         if value is MISSING and read.place is places.ITEM:
             self._fail_if(f"{self._key(read.key)} in {owner}", cause)
+        elif value is MISSING and read.place is places.INHERITED and not _has(read):
+            self._fail_if(f"hasattr({owner}, {read.key!r})", cause)
         elif read.place is places.KEYS and not value:
             self._fail_if(owner, cause)
         elif read.place.by_value:
@@ -93,6 +97,11 @@ class _Writer:
             self._fail_if(f"{found} is not {self._names[id(value)]}", cause)
         elif read.key == "__dict__" and isinstance(read.owner.thing, ModuleType):
             self._names[id(value)] = constant(value)
+        elif (
+            _only_is_empty(self._run.state.known[id(value)], self._found)
+            and read.key in _ALWAYS_DICTS
+        ):
+            self._fail_if(found, cause)
         elif _is_pinned(known := self._run.state.known[id(value)]):
             self._fail_if(f"{found} is not {constant(value)}", cause)
             self._bind(known, constant(value), cause)
@@ -215,6 +224,16 @@ def _is_pinned(known: Known) -> bool:
         return False
     in_python = kind.__new__ is object.__new__ or is_record(thing)
     return not (in_python and known.reads and (known.argument or is_record(thing)))
+
+
+def _has(read: Read) -> bool:
+    return hasattr(read.owner.thing, read.key)
+
+
+def _only_is_empty(known: Known, found: Counter[int]) -> bool:
+    """Whether all that matters about a table is that it is empty, so that it needs no name."""
+    empty = [read.place is places.KEYS and not read.value for read in known.reads.values()]
+    return empty == [True] and not known.pinned and found[id(known.thing)] == 1
 
 
 def _may_change_class(thing: Any) -> bool:

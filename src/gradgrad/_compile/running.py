@@ -12,16 +12,18 @@ from gradgrad._codegen.program import Program
 from gradgrad._codegen.replay import Replay
 from gradgrad._codegen.source import Source
 from gradgrad._compile.exclusive import exclusively
-from gradgrad._core.location import Location, user_location
-from gradgrad._torch.interception import function_mode_count, in_dispatch_mode, in_forward_mode
+from gradgrad._core.location import user_location
+from gradgrad._torch.interception import in_dispatch_mode, in_forward_mode
 from gradgrad._torch.tracing import (
     autocast_is_on,
     graph_is_kept,
     is_batched,
     is_view,
+    lean_apply,
     scaled,
     storage_id,
     version,
+    versions,
     without_autocast,
 )
 from gradgrad._trace.refusal import Untraceable
@@ -40,6 +42,7 @@ class Step:
             i for i, y in enumerate(stage.outputs) if y is not None and y.requires_grad
         ]
         self.sources = [i for i, x in enumerate(stage.inputs) if x is not None and x.requires_grad]
+        self.where = user_location()
         self.count = len(stage.results)
         self.kept = self.count + len(stage.draws())
         self.fused: list[int] | None = None  # The sources whose gradients it computes at once.
@@ -126,7 +129,7 @@ class Step:
         return source.function("sizes")
 
     def pull_back(
-        self, call: "_Call", seeds: Sequence[Tensor | None], where: Location
+        self, call: "_Call", seeds: Sequence[Tensor | None]
     ) -> tuple[Sequence[Tensor], list[int]]:
         given = [seed for seed in seeds if seed is not None]
         seeded = tuple(i for i, seed in zip(self.attached, seeds, strict=True) if seed is not None)
@@ -134,7 +137,7 @@ class Step:
         try:
             step, reached = self.derivative(seeded, again)
         except Untraceable as refusal:
-            message = f"The compiled function called at {where} lacks this derivative: {refusal}"
+            message = f"The compiled function first called at {self.where} lacks this derivative: {refusal}"
             raise DerivativeError(message) from refusal.__cause__
         if not reached:
             return [], []
@@ -149,7 +152,7 @@ class Step:
             if i < len(call.versions)
         ):
             raise StaleGraphError(
-                f"A tensor that the compiled function called at {where} read has since been "
+                f"A tensor that the compiled function first called at {self.where} read has since been "
                 "modified by an inplace operation, such as optimizer.step(). Call backward() "
                 "first, or call the function again."
             )
@@ -191,10 +194,10 @@ class CompiledStep(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *sources: Tensor) -> Any:
         step, inputs = call.step, call.inputs
         results = call.results = step.run(inputs, call.sizes)
-        call.versions = [*map(version, inputs)]
+        call.versions = versions(inputs)
         call.inputs = inputs + results[step.count : step.kept]
         call.gradients = results[step.kept :]
-        ctx.call, ctx.where = call, user_location()
+        ctx.call, ctx.where = call, step.where
         ctx.set_materialize_grads(False)
         if len(step.attached) == 1:
             return results[step.attached[0]]
@@ -207,7 +210,7 @@ class CompiledStep(torch.autograd.Function):
         if call is None:
             raise StaleGraphError(
                 "Trying to backward through the graph a second time: an earlier pass has freed "
-                f"what the compiled function called at {ctx.where} saved. Call it again on every "
+                f"what the compiled function first called at {ctx.where} saved. Call it again on every "
                 "step, or give the first pass retain_graph=True."
             )
         step, kept = call.step, graph_is_kept()
@@ -216,7 +219,7 @@ class CompiledStep(torch.autograd.Function):
         if alone and step.fused is not None and not torch.is_grad_enabled():
             gradients, reached = _scaled(call, seed, kept), step.fused
         if gradients is None and any(seed is not None for seed in seeds):
-            gradients, reached = step.pull_back(call, seeds, ctx.where)
+            gradients, reached = step.pull_back(call, seeds)
         # As in eager mode, a pass frees only what belongs to the outputs that it went through.
         if len(seeds) > 1 and not kept:
             call.pending -= {i for i, seed in enumerate(seeds) if seed is not None}
@@ -234,7 +237,7 @@ def _scaled(call: _Call, seed: Tensor, kept: bool) -> Sequence[Tensor] | None:
     gradients, linear = call.gradients, call.step.linear
     if not gradients:
         return gradients
-    if _is_unusual(seed) or not seed.is_cpu or function_mode_count() or in_dispatch_mode():
+    if not seed.is_cpu or in_dispatch_mode() or _is_unusual(seed):
         if not linear:
             return None
         seed = seed.reshape(())
@@ -246,4 +249,4 @@ def _scaled(call: _Call, seed: Tensor, kept: bool) -> Sequence[Tensor] | None:
     return scaled(gradients, factor) if linear or factor == 1 else None
 
 
-_apply = CompiledStep.apply
+_apply = lean_apply(CompiledStep)

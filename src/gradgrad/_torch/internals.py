@@ -1,5 +1,6 @@
 """Which of PyTorch's Python code can hold a user's state, and where a module keeps its own."""
 
+import contextlib
 from functools import cache
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def is_trusted(file: str) -> bool:
     if path.is_relative_to(_TORCH):
         inner = path.relative_to(_TORCH).as_posix()
         return inner.startswith(_STATELESS) or not inner.startswith(_STATEFUL)
-    return path.is_relative_to(_GRADGRAD) or file == "<frozen gradgrad>"
+    return path.is_relative_to(_GRADGRAD) or file in ("<frozen gradgrad>", contextlib.__file__)
 
 
 def is_reparametrization(file: str) -> bool:

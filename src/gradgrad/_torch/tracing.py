@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ is_view = Tensor._is_view
 
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
+_is_compiling = torch.compiler.is_compiling
 _jit_tracing = torch._C._is_tracing
 
 
@@ -35,6 +36,19 @@ def version(tensor: Tensor) -> int:
 def generator_id(generator: torch.Generator) -> int:
     """The dispatcher hands out new Python objects for the same generator."""
     return generator._cdata  # type: ignore[attr-defined]
+
+
+def lean_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python layers that serve `torch.func` and `vjp` methods."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [*map(version, tensors)]
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -132,7 +146,7 @@ def is_transformed() -> bool:
         or _transforms_active()
         or forward_ad._current_level >= 0
         or _jit_tracing()
-        or torch.compiler.is_compiling()
+        or _is_compiling()
     )
 
 

@@ -365,4 +365,4 @@ def _is_computed(owner: Any, found: Any) -> bool:
 def _is_aside(frame: FrameType) -> bool:
     """Whether `frame` does what needs no repeating: an import, a warning, introspection."""
     name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or ""
-    return name == "__del__" or module.partition(".")[0] in _ASIDE
+    return name == "__del__" or module.partition(".")[0] in _ASIDE or "namedtuple_" in module
