@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -36,6 +37,7 @@ OPERATORS = {
 }
 
 _FUNCTIONAL = """
+    conv1d conv2d conv3d gelu
     batch_norm conv_transpose1d conv_transpose2d conv_transpose3d cosine_embedding_loss
     cosine_similarity cross_entropy ctc_loss embedding embedding_bag glu grid_sample hardsigmoid
     huber_loss instance_norm layer_norm max_unpool1d max_unpool2d max_unpool3d mish
@@ -51,7 +53,7 @@ _OTHERS = """
     linalg.tensorsolve linalg.vector_norm log_softmax log_softmax.with_dtype logaddexp logaddexp2
     logcumsumexp logdet logsumexp masked_select native_batch_norm native_layer_norm norm ormqr pow
     prod renorm scatter_reduce.prod sinc softmax softmax.with_dtype special.i0e special.i1
-    special.i1e std std_mean triangular_solve
+    float_power gather linalg.vander special.i1e std std_mean triangular_solve
 """
 TWINNED = [
     name
@@ -145,6 +147,8 @@ def layer_cases(name, count=3):
     def case(sample):
         made, given = sample.constructor_input, sample.forward_input
         layer = info.module_cls(*made.args, **made.kwargs).double().train(training)
+        if isinstance(layer, LazyModuleMixin):
+            layer(*given.args, **given.kwargs)
 
         def call(state, args, kwargs):
             return torch.func.functional_call(layer, state, tuple(args), kwargs)

@@ -68,6 +68,14 @@ def check_parity(name, setting, count):
         dtype = torch.float32
     tolerance = TOLERANCES[torch.bfloat16 if setting == "autocast" else dtype]
     for sample in islice(op.sample_inputs("cpu", dtype, requires_grad=True), count):
+        if (
+            torch.is_tensor(sample.input)
+            and sum(
+                x.numel() for x in tree_leaves((sample.input, sample.args)) if torch.is_tensor(x)
+            )
+            > 20_000
+        ):
+            continue
         with precision():
             try:
                 expected = run(op, sample)

@@ -37,6 +37,16 @@ _activation(kernels.nn.hardsigmoid, kernels.nn.hardsigmoid_, lambda x: F.relu6(x
 _activation(kernels.nn.mish, kernels.nn.mish_, lambda x: x * F.softplus(x).tanh())
 
 
+@twin_of(F.gelu)
+def gelu(input: Tensor, *, approximate: str = "none") -> Any:
+    """The third derivative of the kernel's tanh form overflows in the tails."""
+    if approximate != "tanh" or not _is_real(input):
+        return NotImplemented
+    x = widened(input)
+    scale = math.sqrt(8 / math.pi)
+    return cast(x * (x * (scale + scale * 0.044715 * x * x)).sigmoid(), input.dtype)
+
+
 def _log_of_sum(a: Any, b: Any, log_base: float) -> Any:
     if not (_is_real(a) or _is_real(b)) or not all(
         torch.is_tensor(x) and not x.is_complex() for x in (a, b)
@@ -140,3 +150,10 @@ def power(input: Any = None, exponent: Any = None, **others: Any) -> Any:
         return NotImplemented
     dtype = torch.result_type(input, exponent)
     return _Power.apply(cast(input, dtype), cast(exponent, dtype))
+
+
+@twin_of(torch.float_power, Tensor.float_power)
+def float_power(input: Any = None, exponent: Any = None, **others: Any) -> Any:
+    if not isinstance(exponent, Tensor) or exponent.is_complex() or others or not _is_real(input):
+        return NotImplemented
+    return input.double() ** exponent.double()

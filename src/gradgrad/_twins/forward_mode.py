@@ -24,9 +24,9 @@ _BY_HOME = {
         index_reduce masked_select copysign renorm
     """,
     (torch,): "combinations cosine_embedding_loss",
-    (
-        torch.linalg,
-    ): "slogdet solve solve_ex tensorsolve householder_product eig eigvals eigh eigvalsh",
+    (torch.linalg,): """
+        slogdet solve solve_ex tensorsolve householder_product eig eigvals eigh eigvalsh vander
+    """,
     (kernels.nn,): "glu huber_loss soft_margin_loss",
 }
 
@@ -44,20 +44,6 @@ def scatter_reduce(*args: Any, **kwargs: Any) -> Any:
         if reduce == "prod"
         else NotImplemented
     )
-
-
-@twin_of(torch.embedding, forward_only=True)
-def embedding(
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Any:
-    """A sparse gradient cannot carry a tangent."""
-    if not sparse:
-        return NotImplemented
-    return torch.embedding(weight, indices, padding_idx, scale_grad_by_freq, False)
 
 
 def sparing_the_graph(op: Any, *args: Any, **kwargs: Any) -> Any:

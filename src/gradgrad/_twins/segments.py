@@ -9,7 +9,9 @@ from torch import Tensor
 
 from gradgrad._core.location import user_location
 from gradgrad._core.registry import twin_of
+from gradgrad._core.rules import Rule, nestable
 from gradgrad._torch import kernels
+from gradgrad._torch.interception import in_forward_mode
 from gradgrad._twins.precision import cast, undifferentiated, widened
 from gradgrad.errors import NotDifferentiableError
 
@@ -21,6 +23,43 @@ _SEGMENT_REDUCTIONS = {
     "max": ("amax", -math.inf),
     "min": ("amin", math.inf),
 }
+
+
+class _SparseEmbedding(Rule):
+    """A derivative of a sparse gradient drops terms. So only the last backward pass makes one."""
+
+    @staticmethod
+    def forward(weight: Tensor, indices: Tensor, padding: int, by_frequency: bool) -> Tensor:
+        return torch.embedding(weight, indices)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+        if cotangent is None:
+            return None, None, None, None
+        weight, indices = ctx.saved_tensors
+        sparse = not (torch.is_grad_enabled() or in_forward_mode())
+        scatter = torch.ops.aten.embedding_backward
+        return scatter(cotangent, indices, weight.shape[0], *ctx.options, sparse), None, None, None
+
+    jvp = nestable(lambda _, inputs, tangent, *__: torch.embedding(tangent, inputs[1]))
+
+
+@twin_of(torch.embedding)
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if not sparse:
+        return NotImplemented
+    return _SparseEmbedding.apply(weight, indices, padding_idx, scale_grad_by_freq)
+
+
+@twin_of(torch.gather, Tensor.gather)
+def gather(*args: Any, sparse_grad: bool = False, **kwargs: Any) -> Any:
+    return torch.gather(*args, **kwargs) if sparse_grad else NotImplemented
 
 
 @twin_of(torch.embedding_bag)

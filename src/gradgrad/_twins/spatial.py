@@ -1,4 +1,4 @@
-"""Transposed convolution, unpooling and resampling."""
+"""Convolution, unpooling and resampling."""
 
 import math
 from collections.abc import Sequence
@@ -20,11 +20,45 @@ _CUBIC_SHARPNESS = -0.75
 _SAMPLER_IS_RIGHT_IN_REVERSE = torch.__version__ >= "2.13"
 
 
-def _declare_transposed(kernel: Any, axes: int) -> None:
-    def per_axis(option: int | Sequence[int]) -> list[int]:
-        values = list(option) if isinstance(option, Sequence) else [option]
-        return values * axes if len(values) == 1 else values
+def _per_axis(axes: int, *options: Any) -> list[tuple[int, ...]]:
+    """The options of each spatial axis. Empty if one of them has the wrong length."""
+    lists = [list(option) if isinstance(option, Sequence) else [option] for option in options]
+    lists = [values * axes if len(values) == 1 else values for values in lists]
+    return list(zip(*lists, strict=True)) if all(len(values) == axes for values in lists) else []
 
+
+def _pad(x: Tensor, ends: Sequence[tuple[int, int]]) -> Tensor:
+    return F.pad(x, [end for pair in reversed(ends) for end in pair])
+
+
+def _declare_convolution(kernel: Any, axes: int) -> None:
+    @twin_of(kernel)
+    def twin(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Any:
+        """Where the stride leaves entries over, its derivatives need `output_padding`, and the
+        fifth raises. So cut those entries off."""
+        options = [] if isinstance(padding, str) else _per_axis(axes, stride, padding, dilation)
+        if not any(step > 1 for step, _, _ in options) or min(input.dim(), weight.dim()) <= axes:
+            return NotImplemented
+        ends = []
+        for axis, (step, pad, gap) in enumerate(options, -axes):
+            room = input.shape[axis] + 2 * pad - gap * (weight.shape[axis] - 1) - 1
+            if room < 0 or step < 1 or pad < 0:
+                return NotImplemented
+            ends.append((pad, pad - room % step))
+        if all(before == after for before, after in ends):
+            return NotImplemented
+        return kernel(_pad(input, ends), weight, bias, stride, 0, dilation, groups)
+
+
+def _declare_transposed(kernel: Any, axes: int) -> None:
     @twin_of(kernel)
     def twin(
         input: Tensor,
@@ -37,21 +71,21 @@ def _declare_transposed(kernel: Any, axes: int) -> None:
         dilation: Any = 1,
     ) -> Any:
         """With `output_padding` the third derivative raises. So crop the whole output instead."""
-        options = [per_axis(option) for option in (padding, output_padding, stride, dilation)]
-        if not any(options[1]) or any(len(option) != axes for option in options):
+        options = _per_axis(axes, padding, output_padding, stride, dilation)
+        if not any(more for _, more, *_ in options):
             return NotImplemented
-        if not all(
-            cut >= 0 and 0 <= more < max(steps) for cut, more, *steps in zip(*options, strict=True)
-        ):
+        if not all(cut >= 0 and 0 <= more < max(steps) for cut, more, *steps in options):
             return NotImplemented
         if bias is not None and (weight.dim() < 2 or bias.shape != (weight.shape[1] * groups,)):
             return NotImplemented
         whole = kernel(input, weight, None, stride, 0, 0, groups, dilation)
-        ends = [(-cut, more - cut) for cut, more in zip(*options[:2], strict=True)]
-        output = F.pad(whole, [end for pair in reversed(ends) for end in pair])
+        output = _pad(whole, [(-cut, more - cut) for cut, more, *_ in options])
         return output if bias is None else output + cast(bias, output.dtype).view(-1, *[1] * axes)
 
 
+_declare_convolution(torch.conv1d, 1)
+_declare_convolution(torch.conv2d, 2)
+_declare_convolution(torch.conv3d, 3)
 _declare_transposed(torch.conv_transpose1d, 1)
 _declare_transposed(torch.conv_transpose2d, 2)
 _declare_transposed(torch.conv_transpose3d, 3)
