@@ -78,11 +78,6 @@ def _fits(kind: _Kind, input: Tensor, state: Tensors, weights: _Weights) -> bool
     )
 
 
-def _advance(kind: _Kind, from_input: Tensor, state: Tensors, weights: _Weights) -> Tensors:
-    hidden, *rest = kind.update(from_input, F.linear(state[0], weights.w_hh, weights.b_hh), state)
-    return [hidden if weights.projection is None else F.linear(hidden, weights.projection), *rest]
-
-
 def _cell(
     kind: _Kind,
     input: Tensor,
@@ -95,7 +90,7 @@ def _cell(
     state, weights = _as_list(hx), _Weights(w_ih, w_hh, b_ih, b_hh)
     if not _fits(kind, input, state, weights):
         return NotImplemented
-    new = _advance(kind, F.linear(input, w_ih, b_ih), state, weights)
+    new = kind.update(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
     if autocast_dtype(input) is not None:
         blanks = [weight if weight is None else _blank(weight) for weight in weights[:4]]
         new = _cast(new, kind.cell_kernel(_blank(input, 0), _blank_state(hx, 0), *blanks))
@@ -117,25 +112,45 @@ def _direction(
     kind: _Kind, inputs: Tensor, live: Tensors, state: Tensors, flat: Tensors, reverse: bool
 ) -> tuple[Tensor, Tensors]:
     """One pass over `(time, batch, features)`. `live` is empty, or holds the mask of real steps."""
-    # The compiler takes the input's product out of the loop by itself, and fuses it better.
-    hoisted = not is_traced()
-    if hoisted:
-        weights = _Weights.of(flat)
-        inputs = F.linear(inputs, weights.w_ih, weights.b_ih)
 
-    def step(state: Tensors, xs: Tensors, flat: Tensors) -> tuple[Tensors, Tensors]:
-        weights = _Weights.of(flat)
-        from_input = xs[0] if hoisted else F.linear(xs[0], weights.w_ih, weights.b_ih)
-        new = _cast(_advance(kind, from_input, state, weights), state)
-        if live:
-            new = [torch.where(xs[1], *pair) for pair in zip(new, state, strict=True)]
+    def advance(
+        from_input: Tensor,
+        from_hidden: Tensor,
+        projection: Tensor | None,
+        old: Tensors,
+        *real: Tensor,
+    ) -> tuple[Tensors, Tensors]:
+        new = kind.update(from_input, from_hidden, old)
+        if projection is not None:
+            new = [F.linear(new[0], projection), new[1]]
+        if autocasts:
+            new = _cast(new, old)
+        if real:
+            new = [torch.where(real[0], *pair) for pair in zip(new, old, strict=True)]
         return new, new[:1]
 
+    def traced_step(state: Tensors, xs: Tensors, flat: Tensors) -> tuple[Tensors, Tensors]:
+        # The compiler takes the input's product out of the loop by itself, and fuses it better.
+        w_ih, w_hh, b_ih, b_hh, projection = _Weights.of(flat)
+        products = F.linear(xs[0], w_ih, b_ih), F.linear(state[0], w_hh, b_hh)
+        return advance(*products, projection, state, *xs[1:])
+
+    autocasts, length = autocast_dtype(inputs) is not None, inputs.shape[0]
+    if is_traced():
+        state, (outputs,) = loop(traced_step, state, [inputs, *live], flat, length, reverse=reverse)
+        return outputs, state
+
+    w_ih, w_hh, b_ih, b_hh, projection = _Weights.of(flat)
+    xs, transposed = [F.linear(inputs, w_ih, b_ih), *live], w_hh.t()
+
+    def step(state: Tensors, xs: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
+        from_hidden = state[0] @ transposed if b_hh is None else b_hh.addmm(state[0], transposed)
+        return advance(xs[0], from_hidden, projection, state, *xs[1:])
+
     # No operator of a cell has a twin that matters, and the mode's toll on each adds up.
-    alone = hoisted and function_mode_count() == 1 and type(inputs) is Tensor
+    alone = function_mode_count() == 1 and type(inputs) is Tensor
     with without_function_modes() if alone else nullcontext():
-        xs = [inputs, *live]
-        state, (outputs,) = loop(step, state, xs, flat, inputs.shape[0], reverse=reverse)
+        state, (outputs,) = loop(step, state, xs, (), length, reverse=reverse)
     return outputs, state
 
 
