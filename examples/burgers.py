@@ -76,7 +76,7 @@ class LBFGS:
         self.count, self.scale = 0, 0.01
 
     def minimise(self, loss):
-        """Yields the loss after each step. The history carries over from one loss to the next."""
+        """Yields the loss after each step, while it falls. The history carries over."""
 
         def evaluate(weights):
             vector_to_parameters(weights, self.parameters)
@@ -87,11 +87,15 @@ class LBFGS:
         value, gradient = evaluate(weights)
         while True:
             move = self.direction(gradient)
-            for _ in range(20):
+            for _ in range(8):
                 new_value, new_gradient = evaluate(weights + move)
                 if new_value <= value + 1e-4 * (gradient @ move):
                     break
                 move = move / 3
+            else:  # Rounding hides any further descent, or the history misleads.
+                vector_to_parameters(weights, self.parameters)
+                self.forget(self.count // 2)
+                return
             self.remember(move, new_gradient - gradient)
             weights, value, gradient = weights + move, new_value, new_gradient
             yield value
@@ -108,15 +112,18 @@ class LBFGS:
     def remember(self, move, change):
         if not move @ change > 1e-6 * move.norm() * change.norm():
             return
-        if self.count == len(self.moves):  # Forget the oldest quarter.
-            old = self.count // 4
-            self.moves, self.changes = self.moves.roll(-old, 0), self.changes.roll(-old, 0)
-            self.products, self.count = self.products.roll((-old, -old), (0, 1)), self.count - old
+        if self.count == len(self.moves):
+            self.forget(self.count // 4)
         n = self.count = self.count + 1
         self.moves[n - 1], self.changes[n - 1] = move, change
         self.products[:n, n - 1] = self.moves[:n] @ change
         # The usual move·change / |change|² follows the stiffest direction, and crawls on the rest.
         self.scale = move.norm() / change.norm()
+
+    def forget(self, oldest):
+        self.moves, self.changes = self.moves.roll(-oldest, 0), self.changes.roll(-oldest, 0)
+        self.products = self.products.roll((-oldest, -oldest), (0, 1))
+        self.count -= oldest
 
 
 def draw(grid, u, truth, path):
@@ -138,7 +145,7 @@ def draw(grid, u, truth, path):
     figure.savefig(path, dpi=120)
 
 
-def main(seed=0, rounds=12, steps=500, points=10_000, out="out"):
+def main(seed=0, rounds=12, steps=400, points=10_000, out="out"):
     """Train on fresh points each round, and give the relative L2 error."""
     torch.manual_seed(seed)
     model, (edge_points, edge_values) = network(), edge()
@@ -156,11 +163,12 @@ def main(seed=0, rounds=12, steps=500, points=10_000, out="out"):
     start = time.perf_counter()
     optimizer = LBFGS(model.parameters())
     with tqdm(total=rounds * steps, desc="L-BFGS", unit="step") as progress:
-        for _ in range(rounds):
+        for done in range(1, rounds + 1):
             xt = choose_points(residual, points)
             for value in islice(optimizer.minimise(partial(loss, xt)), steps):
                 progress.set_postfix_str(f"loss {value:.1e}", refresh=False)
                 progress.update()
+            progress.update(done * steps - progress.n)
     seconds = time.perf_counter() - start
 
     # The grid of the published figure.

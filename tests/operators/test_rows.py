@@ -84,9 +84,15 @@ def test_ordinary_models_cost_no_backward_pass(f, x, monkeypatch):
 
 
 @pytest.mark.parametrize("f", CLEARED_BY_GRADIENTS.values(), ids=CLEARED_BY_GRADIENTS)
-@eager_and_compiled
-def test_no_false_alarm(f, x, prepare):
-    assert_near(prepare(gg.jacobian(f))(x), by_differences(f, x))
+def test_no_false_alarm(f, x):
+    assert_near(gg.jacobian(f)(x), by_differences(f, x))
+
+
+def test_a_compiled_function_checks_its_data_on_every_call(x):
+    slopes = gg.compile(gg.jacobian(lambda x, order: filled(x[order])), strict=True, max_traces=1)
+    assert_near(slopes(x, torch.arange(N)), by_differences(filled, x))
+    with pytest.raises(RowsCoupledError, match=r"test_rows.py:\d+: the operator Index"):
+        slopes(x, torch.arange(N).flip(0))
 
 
 @pytest.mark.parametrize("f", MIXING.values(), ids=MIXING)

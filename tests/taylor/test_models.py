@@ -139,3 +139,14 @@ def test_a_hidden_derivative_is_right_or_refused(sine, order):
     except gg.errors.DerivativeError:
         return
     assert_near(got, (x + order * torch.pi / 2).sin())
+
+
+def test_a_checkpointed_block_runs_once():
+    calls = []
+
+    def block(x):
+        calls.append(x)
+        return x.sin().exp().sin()
+
+    gg.laplacian(lambda x: checkpoint(block, x, use_reentrant=False))(torch.randn(2, 3))
+    assert len(calls) == 1

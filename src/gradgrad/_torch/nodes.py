@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
@@ -108,3 +109,7 @@ def traced_size(size: Any) -> int | None:
         return size
     hint = size.node.hint
     return None if hint is None else int(hint)
+
+
+# The saved-tensor hooks by which `torch.utils.checkpoint` drops what a node would keep.
+CheckpointHooks: type | None = getattr(torch.utils.checkpoint, "_checkpoint_hook", None)
