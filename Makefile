@@ -19,7 +19,7 @@ sweep: $(VENV)/.dev
 demo: $(VENV)/.demo
 	$(BIN)/python examples/burgers.py
 
-bench: $(VENV)/.demo
+bench: $(VENV)/.demo $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -3,14 +3,18 @@
 from gradgrad._codegen.graph import Graph
 from gradgrad._codegen.program import Program
 from gradgrad._codegen.prune import prune
-from gradgrad._codegen.replay import Replay
 
 
-def build(graph: Graph, backend: str) -> Program:
-    """`graph` as a program of `backend`: "auto", "native", "inductor" or "eager"."""
+def build(graph: Graph, backend: str, cuda_graphs: bool = False) -> Program:
+    """`graph` as a program of `backend`: "auto", "native" or "inductor"."""
     graph = prune(graph)
-    if backend == "eager":
-        return Replay(graph)
-    from gradgrad._codegen.native import native_or_replay
+    values = [*graph.inputs, *(value for node in graph.nodes for value in node.results if value)]
+    on_cpu = all(value.device.type == "cpu" for value in values)
+    # Each takes a while to import, and most programs use just one.
+    if backend == "native" or (backend == "auto" and on_cpu):
+        from gradgrad._codegen.native import native_program
 
-    return native_or_replay(graph)
+        return native_program(graph)
+    from gradgrad._codegen.inductor import Inductor
+
+    return Inductor(graph, cuda_graphs)

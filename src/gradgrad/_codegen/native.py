@@ -1,5 +1,6 @@
 """The native back end: a plan for each range of sizes, and the memory that calls run in."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -9,13 +10,16 @@ from gradgrad._codegen.assemble.tensors import Surprise
 from gradgrad._codegen.explain import describe
 from gradgrad._codegen.graph import Graph
 from gradgrad._codegen.machine.target import Target, host
-from gradgrad._codegen.prune import has_data_sizes
+from gradgrad._codegen.program import Program
+from gradgrad._codegen.prune import first_data_size
 from gradgrad._codegen.replay import Replay
 from gradgrad._codegen.schedule.layout import make_schedule
 from gradgrad._codegen.sizes import Estimate
+from gradgrad._codegen.split import Split
 
 # Fresh memory costs a page fault for every 4 kB, so calls hand their workspace on, up to this size.
 _KEPT_BYTES = 512 << 20
+_KEPT_SIZES = 64
 _workspaces: list[tuple[torch.Tensor, int, int]] = []
 
 
@@ -30,7 +34,8 @@ class Native:
     def __init__(self, graph: Graph, target: Target | None = None) -> None:
         self._graph, self._target = graph, target or host()
         self._plans: dict[tuple[int, ...], Plan] = {}
-        self._bound: dict[tuple[tuple[int, ...], int], tuple[Plan, Bound | None]] = {}
+        self._bound: dict[tuple[tuple[int, ...], int], tuple[Plan, Bound]] = {}
+        self._has_failed = False
         self._replay: Replay | None = None
 
     def plan(self, sizes: tuple[int, ...], threads: int) -> Plan:
@@ -39,26 +44,40 @@ class Native:
             estimate = Estimate(dict(zip(graph.sizes, typical, strict=True)))
             schedule = make_schedule(graph, estimate, self._target, threads)
             plan = Plan(
-                graph, schedule, self._target, lambda body: native_or_replay(body, self._target)
+                graph, schedule, self._target, lambda body: native_program(body, self._target)
             )
             self._plans[*typical, threads] = plan
         return plan
 
-    def _bind(self, sizes: tuple[int, ...], threads: int) -> tuple[Plan, Bound | None]:
-        if len(self._bound) >= 64:
+    def _bind(self, sizes: tuple[int, ...], threads: int) -> tuple[Plan, Bound] | None:
+        if self._has_failed:
+            return None
+        try:
+            plan = self.plan(sizes, threads)
+        except Exception as error:
+            self._has_failed = True
+            warnings.warn(
+                f"gradgrad could not make native code ({error!r}), and runs PyTorch's kernels "
+                "instead. The results are the same. This is a fault in gradgrad: please report it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return None
+        if (bound := plan.bind(sizes)) is None:
+            return None
+        if len(self._bound) >= _KEPT_SIZES:
             self._bound.clear()
-        plan = self.plan(sizes, threads)
-        self._bound[sizes, threads] = entry = plan, plan.bind(sizes)
-        return entry
+        self._bound[sizes, threads] = plan, bound
+        return plan, bound
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
         threads = torch.get_num_threads()
-        plan, bound = self._bound.get((sizes, threads)) or self._bind(sizes, threads)
-        if bound is None:
+        ready = self._bound.get((sizes, threads)) or self._bind(sizes, threads)
+        if ready is None:
             return self._in_pytorch(inputs, sizes)
-        _, table, shared, each = bound
+        plan, (_, table, shared, each) = ready
         needed = shared + each * threads
         try:
             workspace = _workspaces.pop()
@@ -99,8 +118,9 @@ def _new_workspace(size: int) -> tuple[torch.Tensor, int, int]:
     return memory, memory.data_ptr(), size
 
 
-def native_or_replay(graph: Graph, target: Target | None = None) -> Native | Replay:
-    """Native code, unless the graph reads memory by its strides or has sizes that depend on data."""
-    if has_data_sizes(graph) or any("as_strided" in str(node.op) for node in graph.nodes):
-        return Replay(graph)
+def native_program(graph: Graph, target: Target | None = None) -> Program:
+    if any("as_strided" in str(node.op) for node in graph.nodes):
+        return Replay(graph)  # it reads memory as PyTorch's kernels lay it out
+    if cut := first_data_size(graph):
+        return Split(graph, cut, lambda part: native_program(part, target))
     return Native(graph, target)

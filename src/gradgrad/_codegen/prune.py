@@ -93,5 +93,5 @@ def _pruned_loop(node: Node, live: set[Value], outer: Graph) -> Node:
     return Node(replace(node.op, body=body), (*groups, length), {}, results)
 
 
-def has_data_sizes(graph: Graph) -> bool:
-    return any(_names_a_size(node, graph) for node in graph.nodes)
+def first_data_size(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if _names_a_size(node, graph)), None)

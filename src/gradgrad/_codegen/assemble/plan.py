@@ -43,7 +43,9 @@ def _check_indices(workspace: int) -> None:
 
 def _launcher(target: Target) -> Callable[[bytes], None]:
     (address,) = jit.load([Driver()], target).values()
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)  # it runs without the interpreter's lock
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
+        address
+    )  # it runs without the interpreter's lock
 
 
 class Plan:

@@ -172,14 +172,20 @@ class _Assembler:
             self._panel = self._panel or self.at.scratch(
                 self.tile * self.target.vector_bytes * products.PanelSum.WIDEST
             )
-            order = [*range(n - 1), *range(n + 1, len(extents)), n - 1]
+            reusing = [i for i in range(n) if b.strides[i] == 0]
+            reusing.sort(key=lambda i: self.at.schedule.estimate(extents[i]))
+            order = [*(i for i in range(len(extents)) if i != n and i not in reusing), *reusing]
             operands = [
                 o._replace(strides=(*(o.strides[i] for i in order), o.strides[n] * lanes))
                 for o in (out, a, b)
             ]
             operands.append(Operand(Register.SCRATCH, self._panel, 0))
             extents = [*(extents[i] for i in order), extents[n] // lanes]
-            return [Instruction(products.PanelSum(element, self.tile), extents, operands)]
+            return [
+                Instruction(
+                    products.PanelSum(element, self.tile, len(reusing) - 1), extents, operands
+                )
+            ]
         tiles = [operand for _, operands, _ in pairs for operand in operands[1:]]
         clears = []
         for tile in dict.fromkeys(tiles):

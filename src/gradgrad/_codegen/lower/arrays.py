@@ -1,6 +1,6 @@
 """Views with arithmetic operators, so that rules read like their formulas."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,9 @@ class Array:
 
     def seen(self, view: View) -> "Array":
         return Array(self.builder, view)
+
+    def permute(self, order: Sequence[int]) -> "Array":
+        return self.seen(self.view.permute(order))
 
     def like(self, other: Any) -> "Array":
         """`other`, an array or a number, in this array's dtype."""

@@ -1,7 +1,7 @@
 """Makes primitives from views. It never makes the same op twice, nor one over an idle axis."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import sympy
@@ -31,7 +31,12 @@ DTYPES = (*FLOATS, torch.int64, torch.bool)
 
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _COMMUTATIVE = ("add", "mul")
-_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_FOLDED: dict[str, Callable[..., float]] = {
+    "add": lambda *terms: sum(terms),
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 Column = tuple[Factor, ...]  # one axis of a space, as each operand sees it
 SomeOp = TypeVar("SomeOp", bound=Op)
@@ -102,6 +107,8 @@ class Builder:
         numbers = [view.base.value if isinstance(view.base, Number) else None for view in views]
         if None not in numbers and function in _FOLDED and dtype in FLOATS:
             return self.number(_FOLDED[function](*numbers), dtype).expand(views[0].shape)
+        if len(views) != 2:
+            return None
         if function in _IDENTITY and numbers[1] == _IDENTITY[function]:
             return views[0]
         if function in _COMMUTATIVE and numbers[0] == _IDENTITY[function]:
@@ -152,10 +159,17 @@ class Builder:
         return self._once(Reduce, shape=outer.shape, dtype=outer.dtype, reads=reads, summed=summed)
 
     def join(self, views: Sequence[View], axis: int) -> View:
+        is_joined = len(views) == 1 and len(views[0].dims[axis]) <= 1
+        return views[0] if is_joined else self._join(views, axis)
+
+    def copy(self, view: View) -> View:
+        """`view`, stored in the order of its axes."""
+        axes = [axis for axis, dim in enumerate(view.dims) if dim]
+        return self._join([view], axes[0]) if axes else view
+
+    def _join(self, views: Sequence[View], axis: int) -> View:
         stretches = [view.dims[axis] for view in views]
         total = canonical(sum(view.shape[axis] for view in views))
-        if len(views) == 1 and len(stretches[0]) <= 1:
-            return views[0]
         dims = self._columns(
             [view._replace(dims=(*view.dims[:axis], (), *view.dims[axis + 1 :])) for view in views]
         )

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from gradgrad._codegen.graph import Graph, Loop, Node, Value, map_values
-from gradgrad._codegen.lower import elementwise, reductions, structural  # noqa: F401  (the rules)
+from gradgrad._codegen.lower import convolutions, elementwise, reductions, structural  # noqa: F401  (the rules)
 from gradgrad._codegen.lower.arrays import Array
 from gradgrad._codegen.lower.builder import DTYPES, FLOATS, Builder, source_of, source_view
 from gradgrad._codegen.lower.ops import STILL, Call, Carry, Map, Op, Read, Reduce, Unsupported
@@ -56,7 +56,7 @@ class _Lowering:
                 if self.builder.length != 1:
                     raise
                 results = self._called(node, views)
-            views.update((v, view) for v, view in zip(node.results, results, strict=True) if v)
+            views.update(zip(filter(None, node.results), results, strict=True))
         return [views[value] for value in graph.outputs]
 
     def _constant(self, value: Value, tensor: torch.Tensor) -> View:
@@ -66,8 +66,8 @@ class _Lowering:
         self.constants[view.base] = tensor
         return view
 
-    def _is_plain(self, value: Value | None) -> bool:
-        if value is None or value.dtype not in DTYPES or value.device.type != "cpu":
+    def _is_plain(self, value: Value) -> bool:
+        if value.dtype not in DTYPES or value.device.type != "cpu":
             return False
         for extent in value.shape:
             if not isinstance(extent, int):
@@ -75,13 +75,13 @@ class _Lowering:
         return 0 not in value.shape
 
     def _lowered(self, node: Node, views: dict[Value, View]) -> list[View]:
-        if not node.results or not all(map(self._is_plain, (*node.reads(), *node.results))):
+        values = [value for value in node.results if value]
+        if not values or not all(map(self._is_plain, (*node.reads(), *values))):
             raise Unsupported
         if isinstance(node.op, Loop):
             return self._inlined(node, *map_values(views.__getitem__, node.args))
         if (rule := RULES.get(str(node.op))) is None:
             raise Unsupported
-        values = [value for value in node.results if value]
         shapes = [tuple(map(canonical, value.shape)) for value in values]
         arguments = map_values(
             lambda value: Array(self.builder, views[value]),
@@ -94,7 +94,7 @@ class _Lowering:
         results = [array.to(value.dtype).view for array, value in zip(arrays, values, strict=True)]
         return [v if v.shape == s else v.reshape(s) for v, s in zip(results, shapes, strict=True)]
 
-    def _called(self, node: Node, views: dict[Value, View]) -> list[Any]:
+    def _called(self, node: Node, views: dict[Value, View]) -> list[View]:
         random = is_random(node)
         operands = {value: views[value] for value in node.reads()}
         call = self.builder.call(node, operands, self._last_draw if random else None)
@@ -102,7 +102,7 @@ class _Lowering:
             self._last_draw = call
         if not any(node.results):
             self.effects.append(call)
-        return [source and source_view(source) for source in call.results]
+        return [source_view(source) for source in call.results if source]
 
     def _inlined(
         self, node: Node, firsts: list[View], xs: list[View], invariants: list[View], length: Any

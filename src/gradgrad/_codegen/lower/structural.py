@@ -29,8 +29,8 @@ lowers("view _unsafe_view reshape _reshape_alias unsqueeze squeeze squeeze.dim s
 )
 lowers("expand")(lambda result, x, *_: x.seen(x.view.expand(result.shape)))
 lowers("copy fill.Tensor")(lambda result, _, x, *__: x.seen(x.view.expand(result.shape)))
-lowers("permute")(lambda result, x, dims: x.seen(x.view.permute(dims)))
-lowers("t")(lambda result, x: x.seen(x.view.permute(range(x.rank)[::-1])))
+lowers("permute")(lambda result, x, dims: x.permute(dims))
+lowers("t")(lambda result, x: x.permute(range(x.rank)[::-1]))
 
 
 @lowers("transpose.int")
@@ -38,7 +38,7 @@ def _transpose(result: Result, x: Array, first: int, second: int) -> Array:
     order = list(range(x.rank))
     if order:
         order[first], order[second] = order[second], order[first]
-    return x.seen(x.view.permute(order))
+    return x.permute(order)
 
 
 def _start(x: Array, axis: int, start: Size | None) -> Size:

@@ -111,6 +111,19 @@ class View(NamedTuple):
         dims = (*self.dims[:axis], dim, *self.dims[axis + 1 :])
         return self._replace(dims=dims, starts=tuple(starts))
 
+    def windows(self, axis: int, *runs: tuple[Size, int]) -> "View":
+        """An axis of at most one factor as several, each `(length, stride)`. They may overlap.
+
+        A run with a negative stride starts at its far end.
+        """
+        view, dims = self, []
+        for length, stride in runs:
+            start = canonical((length - 1) * max(-stride, 0))
+            run = view.narrow(axis, start, length, stride)
+            dims.append(run.dims[axis])
+            view = view._replace(starts=run.starts)
+        return view._replace(dims=(*self.dims[:axis], *dims, *self.dims[axis + 1 :]))
+
 
 def view_of(op: Op, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
     """All of `op`, whose axes are those of `shape` in `order`, less any of length 1."""

@@ -115,11 +115,12 @@ class PanelSum(Kernel):
     """`out[m, n] += Σ a[m] b[n]` over rows, for wide matrices: b is turned so that lanes are n.
 
     Operands: out, whose n is contiguous and a whole number of vectors; a; b; room for a panel.
-    Loops: any others, m, then n in vectors.
+    Loops: any others, `reusing` more along which b stands still, m, then n in vectors.
     """
 
     element: str
     tile: int
+    reusing: int
 
     WIDEST = 4
 
@@ -165,7 +166,13 @@ class PanelSum(Kernel):
                 width, lambda column: code.loop(parts, lambda i: turn(cursors[2], width, column, i))
             )
             most = _block_height(code.target.registers, width)
-            call.blocks(m, most, cursors[:2], lambda at, height: block(at, height, width))
+            call.nest(
+                range(m - self.reusing, m),
+                cursors[:2],
+                lambda start: call.blocks(m, most, start, lambda at, size: block(at, size, width)),
+            )
 
         widest = self.WIDEST * code.target.registers // 32
-        call.nest(range(m), call.operands[:3], lambda at: call.blocks(n, widest, at, panel))
+        call.nest(
+            range(m - self.reusing), call.operands[:3], lambda at: call.blocks(n, widest, at, panel)
+        )

@@ -202,11 +202,15 @@ class _Chooser:
         size, lanes = self.estimate, self.target.lanes(max(seed.dtype.itemsize, 4))
         if trial[seed] == NO_ROWS:
             return lanes * size(*seed.space)
+        groups, rows = map(size, counts(seed, trial[seed]))
         crossings = set()
         saved = 0
         for op, tiling in trial.items():
             if not accumulates(op, tiling):
-                saved += size(*op.shape) * _SAVED
+                elements = size(*op.shape)
+                saved += elements * (
+                    _SAVED if elements <= _CACHED_FEATURES * groups * rows else _COPIED
+                )
                 if not all(user in trial for user in self.users[op]):
                     crossings.add((op, tiling.rows[-1] == len(op.shape) - 1))
             for read in op.reads:
@@ -218,13 +222,10 @@ class _Chooser:
             size(*op.shape) * (_COPIED if contiguous else _TRANSPOSED)
             for op, contiguous in crossings
         )
-        groups, rows = map(size, counts(seed, trial[seed]))
         vectors = -(-rows // lanes)
         cost *= vectors * lanes / rows
         if cost > 2 * WORTH_A_THREAD:
             cost *= self.threads / min(groups * vectors, self.threads)
-        if size(*seed.shape) > _CACHED_FEATURES * groups * rows:
-            cost *= 2
         return cost + _REGION - work - saved
 
 

@@ -1,0 +1,190 @@
+"""Rules for convolutions: products over windows, with the batch in the lanes and channels last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradgrad._codegen.graph import Size
+from gradgrad._codegen.lower.arrays import Array
+from gradgrad._codegen.lower.ops import Unsupported
+from gradgrad._codegen.lower.rules import Result, lowers
+from gradgrad._codegen.sizes import canonical, quotient
+from gradgrad._torch.sizes import ceil_div
+
+# PyTorch's kernels fill their lanes with channels, and block large filters and images for the
+# cache. They win without a batch to fill ours, and past these numbers of elements.
+_FEWEST_ROWS = 32
+_LARGEST_FILTER = 1 << 18
+_LARGEST_SAMPLE = 1 << 15
+_BLOCKS = (12, 8)  # channels whose sums fit in registers together
+
+
+def _channels_last(x: Array) -> Array:
+    return x.permute([0, *range(2, x.rank), 1])
+
+
+def _channels_second(x: Array) -> Array:
+    return x.permute([0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def _swapped(x: Array) -> Array:
+    return x.permute([1, 0, *range(2, x.rank)])
+
+
+def _padded(x: Array, axis: int, before: int, length: Size) -> Array:
+    """`length` elements of `x` from index `-before` on, with zeros where it has none."""
+    builder, view = x.builder, x.view
+    if before < 0:
+        view, before = builder.narrow(view, axis, -before, canonical(x.shape[axis] + before)), 0
+    after = canonical(length - before - view.shape[axis])
+    if builder.estimate(after) < 0:
+        view, after = builder.narrow(view, axis, 0, canonical(length - before)), 0
+    builder.assume_nonnegative(after)
+    builder.assume_nonnegative(view.shape[axis] - 1)
+    zero = builder.number(0, x.dtype)
+    pads = [
+        [zero.expand((*x.shape[:axis], n, *x.shape[axis + 1 :]))] * (n != 0)
+        for n in (before, after)
+    ]
+    return x.seen(builder.join([*pads[0], view, *pads[1]], axis))
+
+
+def _windows(
+    x: Array, counts: Sequence[Size], sizes: Sequence[Size], *geometry: Sequence[int]
+) -> Array:
+    """`(batch, *position, *offset, channel)` of `x`, which has its channels last."""
+    rank = len(counts)
+    for axis, (count, size, stride, padding, dilation) in reversed(
+        list(enumerate(zip(counts, sizes, *geometry, strict=True), 1))
+    ):
+        reach = canonical((count - 1) * stride + (size - 1) * dilation + 1)
+        x = _padded(x, axis, padding, reach)
+        x = x.seen(x.view.windows(axis, (count, stride), (size, dilation)))
+    return x.permute([0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1])
+
+
+def _correlate(windows: Array, filters: Array) -> Array:
+    """`(batch, *position, *own)`, for filters `(*own, *offset, channel)`."""
+    summed = windows.rank // 2
+    view, own = windows.view, filters.rank - summed
+    for _ in range(own):
+        view = view.insert(summed)
+    total = windows.seen(view).reduce("add", range(summed + own, len(view.dims)), times=filters)
+    return total.seen(total.view._replace(dims=total.view.dims[: summed + own]))
+
+
+def _packed(filters: Array, own: int) -> Array:
+    """Copied into the order in which the product reads them: a block of channels at a time."""
+    shape, rank = filters.shape, filters.rank + 1
+    channels = shape[own - 1]
+    block = next((n for n in _BLOCKS if quotient(channels, n)), channels)
+    split = filters.view.reshape(
+        (*shape[: own - 1], quotient(channels, block), block, *shape[own:])
+    )
+    order = [*range(own), *range(own + 1, rank), own]
+    copy = filters.builder.copy(split.permute(order))
+    return filters.seen(copy.permute(list(map(order.index, range(rank)))).reshape(shape))
+
+
+def _convolve(x: Array, filters: Array, shape: Sequence[Size], *geometry: Sequence[int]) -> Array:
+    windows = _windows(_channels_last(x), shape[2:], filters.shape[2:], *geometry)
+    filters = _channels_last(filters)
+    if _sums_over_rows(x):
+        # The copy lets the sum keep the layout that suits its kernel.
+        total = _correlate(windows, filters)
+        return _channels_second(total.seen(total.builder.map("add", [total.view], total.dtype)))
+    return _channels_second(_correlate(windows, _packed(filters, 1)))
+
+
+def _convolve_transposed(
+    x: Array,
+    filters: Array,
+    shape: Sequence[Size],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Array:
+    """Each position within a stride is an ordinary convolution with its own share of the filter."""
+    if (
+        set(dilations) != {1}
+        or not all(isinstance(size, int) for size in filters.shape)
+        or _sums_over_rows(x)
+    ):
+        raise Unsupported
+    rank, ones = len(strides), [1] * len(strides)
+    taps = [ceil_div(size, stride) for size, stride in zip(filters.shape[2:], strides, strict=True)]
+    counts = [ceil_div(n + p % s, s) for n, p, s in zip(shape[2:], paddings, strides, strict=True)]
+    befores = [n - 1 - p // s for n, p, s in zip(taps, paddings, strides, strict=True)]
+    for axis in reversed(range(rank)):
+        filters = _padded(filters, axis + 2, 0, taps[axis] * strides[axis])
+        backwards = (taps[axis], -strides[axis])
+        filters = filters.seen(filters.view.windows(axis + 2, (strides[axis], 1), backwards))
+    filters = filters.permute([*range(2, 2 * rank + 2, 2), 1, *range(3, 2 * rank + 2, 2), 0])
+    windows = _windows(_channels_last(x), counts, taps, ones, befores, ones)
+    total = _correlate(windows, _packed(filters, rank + 1))
+    batch, *dims, channels = total.view.dims
+    view = total.view._replace(
+        dims=(batch, *(dims[i] + dims[rank + i] for i in range(rank)), channels)
+    )
+    for axis, (length, padding, stride) in enumerate(
+        zip(shape[2:], paddings, strides, strict=True), 1
+    ):
+        view = x.builder.narrow(view, axis, padding % stride, length)
+    return _channels_second(x.seen(view))
+
+
+def _sums_over_rows(x: Array) -> bool:
+    """Autograd writes a filter's gradient as a convolution whose channels are the batch."""
+    return not isinstance(x.shape[1], int)
+
+
+def _geometry(
+    x: Array, filters: Array, y_shape: Sequence[Size], groups: int, *lists: Sequence[int]
+) -> list[Sequence[int]]:
+    """Stride, padding and dilation for each axis, if this is a convolution that tiles suit."""
+    size = x.builder.estimate
+    rows = size(x.shape[_sums_over_rows(x)])
+    largest = max(size(*shape) for shape in (x.shape, filters.shape, y_shape))
+    weights = size(*(y_shape if _sums_over_rows(x) else filters.shape))
+    suits = rows >= _FEWEST_ROWS and weights <= _LARGEST_FILTER
+    if not suits or largest > max(rows * _LARGEST_SAMPLE, weights):
+        raise Unsupported
+    if (
+        groups != 1
+        or x.rank != filters.rank
+        or not all(isinstance(n, int) for given in lists for n in given)
+    ):
+        raise Unsupported
+    return [list(given) * (x.rank - 2 if len(given) == 1 else 1) for given in lists]
+
+
+@lowers("convolution")
+def _convolution(
+    result: Result, x: Array, filters: Array, bias: Array | None, *options: Any
+) -> Array:
+    stride, padding, dilation, is_transposed, _, groups = options
+    geometry = _geometry(x, filters, result.shape, groups, stride, padding, dilation)
+    y = (_convolve_transposed if is_transposed else _convolve)(x, filters, result.shape, *geometry)
+    return y if bias is None else _channels_second(_channels_last(y) + bias)
+
+
+@lowers("convolution_backward")
+def _convolution_backward(
+    result: Result, grad: Array, x: Array, filters: Array, _: Any, *options: Any
+) -> list[Array]:
+    stride, padding, dilation, is_transposed, _, groups, wanted = options
+    geometry = _geometry(x, filters, grad.shape, groups, stride, padding, dilation)
+    if _sums_over_rows(x) or len(result.shapes) != sum(wanted):
+        raise Unsupported
+    gradients = []
+    if wanted[0]:
+        adjoint = _convolve if is_transposed else _convolve_transposed
+        gradients.append(adjoint(grad, filters, x.shape, *geometry))
+    if wanted[1]:
+        fine, coarse = (grad, x) if is_transposed else (x, grad)
+        shape = (fine.shape[1], coarse.shape[1], *filters.shape[2:])
+        gradients.append(
+            _swapped(_convolve(_swapped(fine), _swapped(coarse), shape, *geometry[::-1]))
+        )
+    if wanted[2]:
+        gradients.append(_channels_last(grad).reduce("add", range(grad.rank - 1)))
+    return gradients
