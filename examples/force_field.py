@@ -97,7 +97,7 @@ def main(steps=1_500, out="out"):
             found = [errors(model, *batch) for batch in unseen]
         in_energy, in_force = (torch.cat(each).flatten() for each in zip(*found, strict=True))
         results[name] = [error.square().mean().sqrt().item() for error in (in_energy, in_force)]
-        panel.scatter(forces, forces + in_force, s=3, alpha=0.4)
+        panel.scatter(forces.numpy(), (forces + in_force).numpy(), s=3, alpha=0.4)
         panel.axline((0, 0), slope=1, color="black", linewidth=0.5)
         panel.set(title=name, xlabel="true force", ylabel="predicted force")
     print(f"RMS errors on held-out clusters, whose forces have an RMS of {forces.std():.2f}:")

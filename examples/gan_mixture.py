@@ -84,7 +84,7 @@ def main(rounds=3_000, out="out"):
     for panel, (name, (modes, share)) in zip(panels, results.items(), strict=True):
         title = f"{name}: {modes} of 8 modes, {share:.0%} within 3σ"
         print(title)
-        panel.scatter(*samples[name].T, s=2, alpha=0.3)
+        panel.scatter(*samples[name].T.numpy(), s=2, alpha=0.3)
         panel.set(title=title, xlim=(-3, 3), ylim=(-3, 3), aspect="equal")
     picture = Path(out) / "gan_mixture.png"
     picture.parent.mkdir(parents=True, exist_ok=True)

@@ -50,8 +50,15 @@ def main(steps=2_000, points=32, out="out"):
             errors[name] = (values - truth(grid)).square().mean().sqrt().item()
             name = f"{name}: RMS error {errors[name]:.3f}"
             print(name)
-        panel.pcolormesh(axis, axis, values.view(100, 100).T, vmin=-1.3, vmax=1.3, cmap="RdBu_r")
-        panel.plot(*x.T, "k.")
+        panel.imshow(
+            values.view(100, 100).T.numpy(),
+            origin="lower",
+            extent=(-1, 1, -1, 1),
+            vmin=-1.3,
+            vmax=1.3,
+            cmap="RdBu_r",
+        )
+        panel.plot(*x.T.numpy(), "k.")
         panel.set(title=name, aspect="equal")
     picture = Path(out) / "sobolev.png"
     picture.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*eager")
 def test_sobolev(tmp_path):
     from examples import sobolev
 
-    errors = sobolev.main(steps=300, out=tmp_path)
+    errors = sobolev.main(steps=600, out=tmp_path)
     assert errors["values and slopes"] < errors["values alone"] / 2
     assert (tmp_path / "sobolev.png").exists()
 
