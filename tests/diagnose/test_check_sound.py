@@ -249,6 +249,20 @@ def sound_losses():
         u_t, u_xx = gg.partials(f, "x t -> u", "u_t, u_xx")(x)
         return (u_t - u_xx + gg.laplacian(f)(x)).square().mean() + gg.grad(f)(x).square().mean()
 
+    def operator_beside_a_source_from_numpy(f, x):
+        return (gg.laplacian(f)(x) - torch.from_numpy(np.sin(x.detach().numpy()))).square().mean()
+
+    def nested_forward_mode_with_kinks_and_a_constant(f, x):
+        def slope(g):
+            return lambda x: torch.func.jvp(g, (x,), (torch.ones_like(x),))[1]
+
+        return slope(slope(lambda x: f(x.relu() + x.detach()) * x.abs()))(x).square().mean()
+
+    def forward_mode_under_no_grad(f, x):
+        with torch.no_grad():
+            target = torch.func.jvp(f, (x,), (x,))[1]
+        return (f(x) - target).square().mean()
+
     def detached_operator(f, x):
         return (f(x) * gg.grad(f, detach=True)(x)).mean()
 

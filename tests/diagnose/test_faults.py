@@ -94,7 +94,6 @@ WRONG_VALUE = {
         (3, 3),
     ),
     "scatter_reduce F": ("RF", lambda x, y: x.scatter_reduce(0, ROWS, y, "prod"), (2,), (3,)),
-    "prod with zeros F": ("RF", torch.prod, WITH_ZEROS),
     "custom Function FF": ("RFF", SineWithJvp.apply, (3,)),
 }
 LABELS = torch.tensor([1, 2])
@@ -168,10 +167,10 @@ def test_silently_wrong(name):
     assert name.split()[0] in finding.message or name.startswith(("singular", "saved"))
 
 
-@pytest.mark.xfail(reason="check takes the value of a forward-mode derivative on trust")
 @pytest.mark.parametrize("name", WRONG_VALUE)
 def test_wrong_value(name):
-    only_finding(gg.check(loss_in(*WRONG_VALUE[name])), "wrong_derivative")
+    finding = only_finding(gg.check(loss_in(*WRONG_VALUE[name])), "wrong_derivative")
+    assert name.split()[0] in finding.message
 
 
 @pytest.mark.parametrize("name", MISSING)
@@ -209,8 +208,9 @@ def test_nan_where_the_answer_is_finite(name):
     assert f"`{operator}`" in only_finding(gg.check(loss), "non_finite").message
 
 
-def test_cumprod_with_zeros():
-    only_finding(gg.check(loss_in("RF", lambda x: x.cumprod(0), WITH_ZEROS)), "non_finite")
+@pytest.mark.parametrize(("modes", "f"), [("RF", lambda x: x.cumprod(0)), ("RFF", torch.prod)])
+def test_products_with_zeros(modes, f):
+    assert "prod`" in only_finding(gg.check(loss_in(modes, f, WITH_ZEROS)), "non_finite").message
 
 
 class TestTrapsInUse:

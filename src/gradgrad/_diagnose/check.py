@@ -8,6 +8,7 @@ from gradgrad._diagnose.findings.failures import failure
 from gradgrad._diagnose.findings.lost_graphs import lost_graphs, no_graph_at_all
 from gradgrad._diagnose.findings.non_finite import all_finite, non_finite
 from gradgrad._diagnose.findings.rows import coupled_rows
+from gradgrad._diagnose.findings.tangents import forward_passes, wrong_tangents
 from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
 from gradgrad._diagnose.findings.wrong import wrong_derivatives
 from gradgrad._diagnose.report import Finding, Report
@@ -53,7 +54,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         # Everything that reads this run is settled here, before its changes are undone.
         zeros = vanishing_derivatives(run)
         last_resort = [] if lost else no_graph_at_all(run)
-        weights, foreign = run.weights, has_foreign_derivatives(run)
+        weights, foreign, passes = run.weights, has_foreign_derivatives(run), forward_passes(run)
     del run
 
     findings += zeros()
@@ -63,6 +64,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not weights or any(finding.kind == "not_differentiable" for finding in lost):
         return Report(_distinct(findings or last_resort), [f"{_NOT_COMPARED}."])
     wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
+    wrong = wrong or wrong_tangents(subject, passes)
     return Report(_distinct([*wrong, *findings] or last_resort), [note])
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._torch.dispatch import has_memory
 from gradgrad._torch.engine import nodes_below
 from gradgrad._torch.functorch import unwrapped
+
+Slope = TypeVar("Slope", float, Tensor)
 
 
 class Scale(NamedTuple):
@@ -42,7 +44,7 @@ FINE = Scale(step=1e-7, tolerance=2e-5, rounding=1e-14, unevenness=0.02)
 # For a custom Function that computes in float32 where the shadows cannot follow.
 COARSE = Scale(step=3e-4, tolerance=1e-2, rounding=3e-7, unevenness=0.2)
 # The steps to the two sides differ, so that a jump cannot pass for a slope.
-_SIDES = (-1, 3)
+SIDES = (-1, 3)
 
 
 class Fault(NamedTuple):
@@ -88,13 +90,13 @@ class Slopes:
         claimed = sum(_dot(g, v) for g, v in pairs if g is not None)
         allowed = scale.tolerance * self._size + scale.rounding * abs(self._value) / scale.step
         slopes = []
-        for side in _SIDES:
+        for side in SIDES:
             with self._moved(seed, side * scale.step) as run:
                 run.forward()
                 slopes.append((_value(run) - self._value) / (side * scale.step))
             if abs(slopes[-1] - claimed) <= allowed:
                 return True
-        return abs(_centred(*slopes) - claimed) <= allowed
+        return abs(centred(*slopes) - claimed) <= allowed
 
     def faults(self, seed: int, scale: Scale) -> tuple[list[Fault], Evaluation]:
         """The calls whose nodes lose part of the slope, and the evaluation that made them."""
@@ -106,7 +108,7 @@ class Slopes:
         self._older_points = list(filterfalse(set(self._weights).__contains__, older))
         here, loose = self._totals(ledger, seed, 0.0)
         sides, cuts = [], defaultdict(list)
-        for side in _SIDES:
+        for side in SIDES:
             there, moved = self._totals(ledger, seed, side * scale.step)
             if moved.keys() != loose.keys():
                 raise Diverged
@@ -123,7 +125,7 @@ class Slopes:
         for call, orders in ledger.accounts.items():
             rows = list(orders.values())
             before, after = (float(loss[rows].sum()) for loss in losses)
-            lost, flow = _centred(before, after), float(left[rows].abs().max())
+            lost, flow = centred(before, after), float(left[rows].abs().max())
             allowed = scale.tolerance * flow + float(noise[rows].sum())
             if abs(lost) > allowed and abs(before - after) <= scale.unevenness * abs(lost):
                 order = min(k for k, row in orders.items() if abs(losses[0][row]) > abs(lost) / 20)
@@ -271,6 +273,6 @@ def _dot(gradient: Tensor, tensor: Tensor) -> float:
     return float(products.real.nan_to_num(0.0, 0.0, 0.0).sum())
 
 
-def _centred(left: float, right: float) -> float:
+def centred(left: Slope, right: Slope) -> Slope:
     """The slope at the centre, with the curvature that the two sides see cancelled."""
-    return (_SIDES[1] * left - _SIDES[0] * right) / (_SIDES[1] - _SIDES[0])
+    return (SIDES[1] * left - SIDES[0] * right) / (SIDES[1] - SIDES[0])

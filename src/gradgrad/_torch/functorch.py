@@ -54,3 +54,8 @@ def batched_as(model: Tensor, inner: Tensor) -> Tensor | None:
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(unwrapped(a), unwrapped(b))  # type: ignore[attr-defined]
+
+
+def transform_depth() -> int:
+    """How many `torch.func` transforms this code runs inside."""
+    return _functorch.maybe_current_level() or 0

@@ -32,7 +32,7 @@ def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
             return []
         # A layer that starts at zero gives zeros too, but only until the first step.
         with Evaluation(subject, wide=True) as moved:
-            move(moved, weights, seed=0, distance=0.1)
+            move(moved, weights, seed=0, distance=1e-3)
             moved.forward()
             return [suspects[key] for key in _zeros(moved) if key in suspects]
 

@@ -68,9 +68,13 @@ def opaque_backward(run: Evaluation, call: Call) -> Finding:
     )
 
 
+def has_twin(call: Call) -> bool:
+    return call.func in TWINS or (type(call.func) is FunctionType and hides_twins(call.func))
+
+
 def mend(call: Call) -> str:
     """The cure for an operator of PyTorch's whose rule is wrong or missing."""
-    if call.func in TWINS or (type(call.func) is FunctionType and hides_twins(call.func)):
+    if has_twin(call):
         return (
             "Compute the loss where gradgrad supplies the rule:\n"
             "    with gg.higher_order():\n"

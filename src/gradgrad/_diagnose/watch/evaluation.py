@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -59,10 +59,10 @@ class Evaluation:
     def __exit__(self, *_: Any) -> None:
         self._exits.close()
 
-    def forward(self) -> None:
+    def forward(self, inside: AbstractContextManager[Any] | None = None) -> None:
         token = examiner.set(self.calls.operator_returned)
         try:
-            with self.places.following_modules(), self.kernels, self.calls:
+            with self.places.following_modules(), self.kernels, self.calls, inside or nullcontext():
                 output = self.subject.compute()
         finally:
             examiner.reset(token)
@@ -93,11 +93,15 @@ class Evaluation:
         """The older leaves that the loss reads, but for the points that it differentiates by."""
         older = [x for x in self.kernels.outside if x.is_leaf]
         points = {unwrapped(x) for taken in self.calls.derivatives for x in taken.inputs}
+        if any(isinstance(x, nn.Parameter) for x in older):
+            points.update(tensors_in((self.subject.compute.args, self.subject.compute.keywords)))
         return [x for x in older if isinstance(x, nn.Parameter) or x not in points] or older
 
     @cached_property
     def weight_steps(self) -> set[Step]:
-        return set(map(self.kernels.writer, self.weights))
+        # Beside a model's parameters, a plain tensor that requires grad may as well be data.
+        parameters = [x for x in self.weights if isinstance(x, nn.Parameter)]
+        return set(map(self.kernels.writer, parameters or self.weights))
 
     @cached_property
     def moving(self) -> set[Step]:

@@ -1,0 +1,151 @@
+"""`wrong_derivative`, for the value of a forward-mode derivative inside the loss.
+
+A wrong tangent makes the loss itself wrong, while its gradient may be true to that wrong loss. So
+each forward-mode pass is repeated with its primals moved along their tangents.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import TorchFunctionMode
+
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.slopes import COARSE, FINE, SIDES, Scale, centred
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.places import in_custom_forward
+from gradgrad._diagnose.watch.record import Call, Step, upstream
+from gradgrad._diagnose.watch.shadow import Constants, Diverged
+from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._torch.functorch import transform_depth, unwrapped
+from gradgrad._torch.pytree import tensors_in
+
+# A loop over directions repeats one pass many times, and the first few stand for the rest.
+_MOST_PASSES = 4
+
+
+def forward_passes(run: Evaluation) -> int:
+    """How many of the loss's forward-mode passes to examine."""
+    steps = [step for step in run.steps[: run.forward_steps] if step.call.in_forward_mode]
+    # `no_grad` stops no tangent, so the values that it holds are no constants to forward mode.
+    if any(step.stopped and step.name != "detach" for step in steps):
+        return 0
+    return min(_MOST_PASSES, sum(d.call.name == "unpack_dual" for d in run.calls.derivatives))
+
+
+def wrong_tangents(subject: Subject, passes: int) -> list[Finding]:
+    for index in range(passes):
+        try:
+            if _first_wrong(subject, index, everywhere=False):
+                found = _first_wrong(subject, index, everywhere=True)
+                return [_finding(*found)] if found else []
+        except Diverged:
+            break
+    return []
+
+
+class _Pass(TorchFunctionMode):
+    """Moves the primals of one pass, and notes primal and tangent at its end, or `everywhere`."""
+
+    def __init__(self, run: Evaluation, index: int, distance: float, everywhere: bool) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        # The last axis holds a primal and its tangent, so that `vmap` lays both out alike.
+        self.pairs: list[Tensor] = []
+        self._run, self._index, self._distance, self._everywhere = run, index, distance, everywhere
+        self._begun = 0
+        # For each depth of transforms: the number of its latest pass, and whether that is open.
+        self._passes: dict[int, tuple[int, bool]] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, depth = getattr(func, "__name__", ""), transform_depth()
+        number, is_open = self._passes.get(depth, (-1, False))
+        wanted = name == "_unpack_dual" or (self._everywhere and is_open and name != "__get__")
+        if name == "_make_dual":
+            if not is_open:
+                number, self._begun = self._begun, self._begun + 1
+                self._passes[depth] = number, True
+            if number == self._index:
+                args = (args[0] + self._distance * args[1], *args[1:])
+        elif wanted and number == self._index and not in_custom_forward():
+            self._note(tensors_in(args))
+        if name == "_unpack_dual":
+            self._passes[depth] = number, False
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, tensors: list[Tensor]) -> None:
+        for tensor in filter(Tensor.is_floating_point, tensors):
+            primal, tangent = unpack_dual(tensor)
+            tangent = torch.zeros_like(primal) if tangent is None else tangent
+            pair = unwrapped(torch.stack([primal, tangent], -1))
+            with self._run.kernels.paused():
+                self.steps.append(self._run.kernels.writer(tensor))
+                self.pairs.append(self._run.shadows.read(pair).detach())
+
+
+def _first_wrong(
+    subject: Subject, index: int, *, everywhere: bool
+) -> tuple[Evaluation, Step] | None:
+    """The step that makes the first wrong tangent of a pass, with its evaluation."""
+    constants = Constants()
+
+    def observe(distance: float) -> tuple[Evaluation, _Pass]:
+        with Evaluation(subject, wide=True, constants=constants) as run:
+            seen = _Pass(run, index, distance, everywhere)
+            run.forward(seen)
+        constants.rewind()
+        return run, seen
+
+    def wrong_entries(scale: Scale) -> list[Tensor]:
+        sides = [observe(side * scale.step)[1].pairs for side in SIDES]
+        if any([p.shape for p in side] != [p.shape for p in here.pairs] for side in sides):
+            raise Diverged
+        return [_wrong(*pairs, scale=scale) for pairs in zip(here.pairs, *sides, strict=True)]
+
+    run, here = observe(0.0)
+    fine = wrong_entries(FINE)
+    if not any(entries.any() for entries in fine):
+        return None
+    # Rounding misleads the fine step, and kinks the coarse one, but not both at one entry.
+    verdicts = zip(here.steps, fine, wrong_entries(COARSE), strict=True)
+    return next(((run, step) for step, one, other in verdicts if (one & other).any()), None)
+
+
+def _wrong(here: Tensor, *sides: Tensor, scale: Scale) -> Tensor:
+    primal, tangent = here.unbind(-1)
+    left, right = (
+        (p[..., 0] - primal) / (s * scale.step) for p, s in zip(sides, SIDES, strict=True)
+    )
+    error = (centred(left, right) - tangent).abs()
+    size = (left.abs() + tangent.abs()).nan_to_num(0.0, 0.0).max() if primal.numel() else 0.0
+    allowed = scale.tolerance * size + scale.rounding * primal.abs() / scale.step
+    return (error > allowed) & ((left - right).abs() <= scale.unevenness * error)
+
+
+def _finding(run: Evaluation, step: Step) -> Finding:
+    call = step.call
+    # An outer pass sees nothing of what happens inside an inner one.
+    inner = [d.results[0] for d in run.calls.derivatives if d.call.name == "unpack_dual"]
+    if not (before := upstream([step])).isdisjoint(run.writers(inner)):
+        call = _doubtful([s.call for s in run.steps if s in before]) or call
+    cause = (
+        f"A forward-mode derivative through {wording.subject_of(run, call)} disagrees with finite "
+        "differences, so the loss itself has the wrong value."
+    )
+    cure = "Take it with `gg.jvp`, which is built on reverse mode:\n    gg.jvp(f, (x,), (v,))"
+    return wording.finding(run, "wrong_derivative", call, cause, cure)
+
+
+def _doubtful(calls: list[Call]) -> Call | None:
+    suspects = [call for call in calls if call.in_forward_mode]
+    custom = (call for call in suspects if call.is_custom)
+    return next(custom, None) or next(filter(wording.has_twin, suspects), None)
