@@ -263,6 +263,18 @@ def sound_losses():
             target = torch.func.jvp(f, (x,), (x,))[1]
         return (f(x) - target).square().mean()
 
+    def weight_gradients_of_a_pure_penalty(f, x):
+        gradients = gg.grad(lambda: slope_loss(f)(x), wrt=f)()
+        return sum(gradient.square().sum() for gradient in gradients.values())
+
+    def curvature_in_the_weights(f, x):
+        def total(weights):
+            return torch.func.functional_call(f, weights, x).sum()
+
+        weights = dict(f.named_parameters())
+        (products,) = gg.hvp(total, (weights,), (gg.stop_gradient(weights),))
+        return sum(product.square().sum() for product in products.values())
+
     def detached_operator(f, x):
         return (f(x) * gg.grad(f, detach=True)(x)).mean()
 
@@ -359,6 +371,7 @@ def test_fresh_derivative_from_outside():
     model, x = mlp(), points()
     slope = d(model(x), x)
     assert gg.check(lambda: slope.square().mean() + model(x).mean()).ok
+    assert gg.check(lambda: slope.square().mean()).ok
     slope.sum().backward()  # Its graph is still there.
 
 

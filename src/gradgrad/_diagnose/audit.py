@@ -112,8 +112,8 @@ def audit(device: torch.device) -> bool:
     for index, (name, layer) in enumerate(LAYERS.items(), 1):
         _progress(f"[{index}/{len(LAYERS)}] {name}")
         cells = []
-        for side, context in enumerate((nullcontext(), higher_order())):
-            with context:
+        for side in (0, 1):
+            with higher_order() if side else nullcontext():
                 found = verdicts(layer, device, every_mix(ORDER))
             cells += [_word([v for v in found if len(v.modes) == order]) for order in orders]
             right[side] += all(verdict.status == "right" for verdict in found)

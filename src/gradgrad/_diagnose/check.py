@@ -62,7 +62,8 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         findings.insert(0, non_finite(subject))
         return Report(_distinct(findings), [f"{_NOT_COMPARED}, since it is not finite."])
     if not weights or any(finding.kind == "not_differentiable" for finding in lost):
-        return Report(_distinct(findings or last_resort), [f"{_NOT_COMPARED}."])
+        why = "part of it is missing" if weights else "the loss reads no weight"
+        return Report(_distinct(findings or last_resort), [f"{_NOT_COMPARED}, since {why}."])
     wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
     wrong = wrong or wrong_tangents(subject, passes)
     return Report(_distinct([*wrong, *findings] or last_resort), [note])

@@ -6,6 +6,7 @@ What a node loses is its share of the error in the loss's slope, and the shares 
 it. So one backward pass and three evaluations find every call at fault, however deep it lies.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -67,6 +68,8 @@ class Slopes:
         self._weights = [x for x in weights if has_memory(x)]
         self._constants = Constants()
         self._older_points: list[Tensor] = []
+        self._gradients: list[Tensor | None] = []
+        self._value = self._size = 0.0
         self.has_custom_functions = False
 
     def measure(self) -> None:
@@ -80,9 +83,8 @@ class Slopes:
                 run.shadows.read(found[x]).to_dense() if x in found else None for x in self._weights
             ]
         pairs = zip(self._gradients, self._weights, strict=True)
-        self._size = (
-            sum(float(g.norm()) ** 2 * _size(x) ** 2 for g, x in pairs if g is not None) ** 0.5
-        )
+        # The spread of the slope over random directions.
+        self._size = math.hypot(*(float(g.norm()) * _size(x) for g, x in pairs if g is not None))
 
     def agree(self, seed: int, scale: Scale) -> bool:
         """Whether the gradient gives the slope along a random direction, on at least one side."""
@@ -136,7 +138,7 @@ class Slopes:
         self, ledger: "_Ledger", seed: int, distance: float
     ) -> tuple[Tensor, dict[tuple[int, int], float]]:
         """The ledger's totals, and a fingerprint of each value that is read without a graph."""
-        loose = {}
+        loose: dict[tuple[int, int], float] = {}
 
         def note(index: int, position: int, tensor: Tensor) -> None:
             if tensor.is_floating_point() and has_memory(tensor):
@@ -174,7 +176,7 @@ def has_foreign_derivatives(run: Evaluation) -> bool:
     """
     doubtful = {
         step.call
-        for step in run.steps
+        for step in run.steps[: run.forward_steps]
         if step.order and (step.call.is_custom or step.call.func in TWINS)
     }
     return bool(doubtful - {step.call for step in run.moving if not step.order})
@@ -187,6 +189,7 @@ class _Ledger:
         # For each call and order, its row in the totals.
         self.accounts: dict[Call, dict[int, int]] = defaultdict(dict)
         self._rows = 0
+        self._kept: list[Tensor] = []
         # For each tensor, by the order in which they are first read: (row, column, gradient).
         self._entries: dict[int, list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._numbers = _evaluate(run, lambda number, tensor: None)
@@ -227,7 +230,7 @@ class _Ledger:
                 entry = self.accounts[call][order], column, run.shadows.read(g)
                 self._entries[self._numbers[key]].append(entry)
                 # The engine adds in place to a gradient that nobody else holds.
-                run.kept.append(g)
+                self._kept.append(g)
 
 
 def _evaluate(run: Evaluation, first_read: Callable[[int, Tensor], None]) -> dict[Any, int]:

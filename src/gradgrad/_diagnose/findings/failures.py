@@ -52,8 +52,8 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
     in_call = fault in (graph_errors.NO_FORWARD_RULE, graph_errors.NO_BATCHING_RULE)
     if in_call and not failed and here.func:
         return _lacks_rule(run, here, diagnosis.cause)
-    if diagnosis.operator and (call := _call_of(run, diagnosis.operator)):
-        return _lacks_rule(run, call, diagnosis.cause)
+    if diagnosis.operator and (lacking := _call_of(run, diagnosis.operator)):
+        return _lacks_rule(run, lacking, diagnosis.cause)
     unused = fault in (graph_errors.UNUSED, graph_errors.LATE_SLICE)
     kind: Kind = "vanishing_derivative" if unused else "not_differentiable"
     return wording.finding(run, kind, here, diagnosis.cause, fault.cure)

@@ -10,6 +10,7 @@ from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
+from gradgrad._torch.engine import nodes_below
 
 
 def lost_graphs(run: Evaluation) -> list[Finding]:
@@ -18,7 +19,8 @@ def lost_graphs(run: Evaluation) -> list[Finding]:
 
 def no_graph_at_all(run: Evaluation) -> list[Finding]:
     """For a loss that would train nothing."""
-    if not set(run.leaves).isdisjoint(run.weights):
+    older_graphs = {x.grad_fn for x in run.kernels.outside} - {None}
+    if set(run.leaves) & set(run.weights) or older_graphs & set(nodes_below([run.loss.grad_fn])):
         return []
     steps = [step for step in run.steps if step in run.used]
     for step in steps:

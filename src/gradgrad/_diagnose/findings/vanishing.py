@@ -10,16 +10,9 @@ from gradgrad._diagnose.watch.record import Derivative, Step, passes_change, ups
 from gradgrad._torch.functorch import unwrapped
 
 _HIGHER_OPERATORS = ("hessian", "laplacian", "partials", "taylor", "hvp")
-_PIECEWISE_LINEAR = (
-    "relu",
-    "leaky_relu",
-    "prelu",
-    "rrelu",
-    "relu6",
-    "hardtanh",
-    "threshold",
-    "abs",
-)
+# These give several terms that stand alone. Among the results of others, some are truly zero.
+_TERMS = ("partials", "taylor")
+_PIECEWISE_LINEAR = ("relu", "leaky_relu", "prelu", "rrelu", "relu6", "hardtanh", "abs")
 
 
 def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
@@ -44,8 +37,7 @@ def _zeros(run: Evaluation) -> list[tuple[int, int]]:
     found = []
     for i, taken in enumerate(run.calls.derivatives):
         zero = [x is None or not unwrapped(x).detach().to_dense().any() for x in taken.results]
-        # Autograd is often asked for several gradients at once, of which some are truly zero.
-        if not taken.internal and (taken.operator or all(zero)):
+        if not taken.internal and (taken.operator in _TERMS or all(zero)):
             found += [(i, j) for j, is_zero in enumerate(zero) if is_zero]
     return found
 

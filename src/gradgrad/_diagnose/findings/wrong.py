@@ -72,13 +72,20 @@ def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list
         call = fault.call
         if only_taken and (call, fault.order) not in taken:
             continue
-        unseen = call.is_custom and fault.order == 1
-        if not unseen if scale is FINE else (call.is_custom or call.func in TWINS):
+        if _is_trusted(fault, scale):
             found.append(fault)
     # The first call at fault comes first.
     first = {step.call: i for i, step in reversed(list(enumerate(run.steps)))}
     found.sort(key=lambda fault: first.get(fault.call, 0))
     return [_finding(run, fault) for fault in found]
+
+
+def _is_trusted(fault: Fault, scale: Scale) -> bool:
+    if scale is FINE:
+        # Its forward may have rounded the whole step away.
+        return not (fault.call.is_custom and fault.order == 1)
+    # The coarse step crosses kinks, so it counts only against calls that are in doubt already.
+    return fault.call.is_custom or fault.call.func in TWINS
 
 
 def _cause(run: Evaluation, fault: Fault) -> Fault | None:

@@ -20,6 +20,7 @@ from gradgrad._torch.dispatch import has_memory
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.pytree import tensors_in
 
+_NO_DERIVATIVES = ("compile", "scan", "adversarial", "gradient_penalty", "jacobian_penalty")
 _DETACHES = frozenset({"detach", "data"})
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
 _REWRAPS = frozenset({"tensor", "as_tensor", "new_tensor"})
@@ -47,7 +48,7 @@ class Calls(TorchFunctionMode):
         self._axis_added = WeakIdKeyDictionary()
 
     def operator_returned(self, name: str, result: Any) -> None:
-        if name != "compile" and not in_custom_forward():
+        if name not in _NO_DERIVATIVES and not in_custom_forward():
             last = self.derivatives[-1] if self.derivatives else None
             outputs = last.outputs if last is not None and last.internal else []
             call = self._places.call(f"gg.{name}")

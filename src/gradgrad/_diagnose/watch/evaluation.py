@@ -40,7 +40,6 @@ class Evaluation:
         self.calls = Calls(self.kernels, self.places, self._undo)
         self.steps = self.kernels.steps
         self.shadows = Shadows()
-        self.kept: list[Tensor] = []
         if wide:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
         self._exits = ExitStack()

@@ -68,7 +68,7 @@ class Places:
 
     @cached_property
     def _forwards(self) -> dict[CodeType, type]:
-        found = {}
+        found: dict[CodeType, type] = {}
         classes: list[Any] = torch.autograd.Function.__subclasses__()
         for custom in classes:
             classes += custom.__subclasses__()

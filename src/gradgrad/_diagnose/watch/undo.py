@@ -36,7 +36,8 @@ class Undo:
         """One of PyTorch's, Python's or NumPy's."""
         if not self._is_new(generator):
             return
-        if hasattr(bits := getattr(generator, "bit_generator", None), "state"):
+        bits: Any = getattr(generator, "bit_generator", None)
+        if hasattr(bits, "state"):
             self._actions.append(partial(setattr, bits, "state", bits.state))
         elif hasattr(generator, "getstate"):
             self._actions.append(partial(generator.setstate, generator.getstate()))
@@ -51,7 +52,9 @@ class Undo:
         """All but its values, which `memory` saves only if they are written."""
         if not self._is_new(tensor) or (number := version(tensor)) is None:
             return
-        self._actions.append(lambda: version(tensor) == number or set_version(tensor, number))
+        self._actions.append(
+            lambda: None if version(tensor) == number else set_version(tensor, number)
+        )
         if tensor.is_leaf or tensor.retains_grad:
             self._actions.append(partial(_reattach, tensor, tensor.requires_grad, tensor.grad))
             if tensor.grad is not None:
