@@ -112,9 +112,10 @@ class _Looping:
 
     def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
         node, tensors = self._node, dict(zip(self._piece.inputs, inputs, strict=True))
-        groups = [[tensors[value] for value in group] for group in node.args[:3]]
+        carries, xs, shared = ([tensors[value] for value in group] for group in node.args[:3])
         ((length,),) = self._length(sizes)
-        results = run_loop(node.op, self._body, sizes, self._y_shapes(sizes), *groups, length)
+        shapes = self._y_shapes(sizes)
+        results = run_loop(node.op, self._body, sizes, shapes, carries, xs, shared, length)
         made = dict(zip(node.results, results, strict=True))
         return [made[value] for value in self._piece.outputs]
 

@@ -97,7 +97,7 @@ class Native:
     def _in_pytorch(
         self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
-        """For empty arrays, sparse tensors and bad indices: PyTorch has the answer, or the error."""
+        """For empty arrays, sparse tensors and bad indices: PyTorch has the answer or error."""
         estimate = Estimate(dict(zip(self._graph.sizes, sizes, strict=True)))
         for i, (tensor, value) in enumerate(zip(inputs, self._graph.inputs, strict=True)):
             expected = (tuple(map(estimate, value.shape)), value.dtype, value.device)

@@ -49,7 +49,10 @@ class Split:
         return self._after([*known, *results], (*sizes, *found))
 
     def explain(self, sizes: tuple[int, ...]) -> str:
-        cut = f"left to PyTorch: {self._name}, whose size depends on data (taken as {self._guesses[0]:,} below)"
+        cut = (
+            f"left to PyTorch: {self._name}, whose size depends on data "
+            f"(taken as {self._guesses[0]:,} below)"
+        )
         return "\n".join(
             [self._before.explain(sizes), cut, self._after.explain(sizes + self._guesses)]
         )

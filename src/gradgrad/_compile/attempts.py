@@ -9,9 +9,6 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from gradgrad._codegen import backends
-from gradgrad._codegen.graph import Graph
-from gradgrad._codegen.program import Program
-from gradgrad._codegen.prune import prune
 from gradgrad._compile.function import Options
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build
@@ -42,7 +39,8 @@ def trace(
     fn: Callable[..., Any], arguments: Any, options: Options, shapes: dict[int, Sequence[int]]
 ) -> Variant | Refusal:
     """`shapes` has those of the tensors in the last trace's arguments, and is updated."""
-    attach, build = torch.is_grad_enabled(), partial(_build, options)
+    attach = torch.is_grad_enabled()
+    build = partial(backends.build, backend=options.backend, cuda_graphs=options.cuda_graphs)
     with torch.inference_mode(False), torch.enable_grad():
         outcome, run = _with_any_sizes(fn, arguments, build, shapes, attach)
     if not attach and not run.calls.differentiated:
@@ -57,16 +55,6 @@ def trace(
             outcome.may_differentiate = not run.finished
     shapes.update(enumerate(tensor.shape for tensor in run.originals))
     return outcome
-
-
-def _build(options: Options, graph: Graph) -> Program:
-    made = (value for node in graph.nodes for value in node.results if value)
-    on_cpu = all(value.device.type == "cpu" for value in (*graph.inputs, *made))
-    if options.backend == "native" or (options.backend == "auto" and on_cpu):
-        return backends.build(graph, options.backend)
-    from gradgrad._codegen.inductor import Inductor
-
-    return Inductor(prune(graph), options.cuda_graphs)
 
 
 def _with_any_sizes(

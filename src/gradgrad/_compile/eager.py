@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradgrad._core.boundary import run_operator
 from gradgrad._core.mode import higher_order
+from gradgrad._core.parallel.scope import one_call
 from gradgrad._torch.tracing import is_batched
 from gradgrad._trace.structures import replaced
 
@@ -17,7 +18,7 @@ def run_eagerly(
 ) -> Any:
     """Under `no_grad`, a function that may differentiate has grad mode on, and is then detached."""
     if torch.is_grad_enabled() or not may_differentiate:
-        with higher_order():
+        with one_call(), higher_order():
             return fn(*args, **kwargs)
 
     def compute() -> Any:

@@ -5,7 +5,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial, reduce, update_wrapper
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -184,11 +184,10 @@ class CompiledFunction:
 
     def __reduce__(self) -> Any:
         # As a decorator it has taken the function's name, by which alone a pickle can find that.
-        module = sys.modules.get(getattr(self, "__module__", ""))
-        if (
-            reduce(lambda found, name: getattr(found, name, None), self._name.split("."), module)
-            is self
-        ):
+        found: object = sys.modules.get(getattr(self, "__module__", ""))
+        for name in self._name.split("."):
+            found = getattr(found, name, None)
+        if found is self:
             return self._name
         return CompiledFunction, (self._fn, self._options)
 

@@ -191,7 +191,7 @@ class _Writer:
         for axis, size, cause in self._derived:
             self._fail_if(f"{axis} != {source.text(size)}", cause)
         for condition in self._sizes.conditions():
-            symbols = getattr(condition, "free_symbols", set())
+            symbols: set[Any] = getattr(condition, "free_symbols", set())
             if symbols <= self._symbols.keys():
                 cause = self._symbols[next(iter(symbols))] if symbols else Cause("a size")
                 self._fail_if(f"not {source.text(condition)}", cause)
@@ -222,7 +222,8 @@ def _is_pinned(known: Known) -> bool:
         return "<" not in thing.__qualname__ or not (known.whole or known.argument)
     if any(read.place is places.CONTENTS for read in known.reads.values()):
         return False
-    in_python = kind.__new__ is object.__new__ or is_record(thing)
+    constructor: object = kind.__new__
+    in_python = constructor is object.__new__ or is_record(thing)
     return not (in_python and known.reads and (known.argument or is_record(thing)))
 
 

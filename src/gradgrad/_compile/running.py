@@ -137,8 +137,10 @@ class Step:
         try:
             step, reached = self.derivative(seeded, again)
         except Untraceable as refusal:
-            message = f"The compiled function first called at {self.where} lacks this derivative: {refusal}"
-            raise DerivativeError(message) from refusal.__cause__
+            raise DerivativeError(
+                f"The compiled function first called at {self.where} lacks this derivative: "
+                f"{refusal}"
+            ) from refusal.__cause__
         if not reached:
             return [], []
         if not step._sizes_fit(call.sizes):
@@ -152,8 +154,8 @@ class Step:
             if i < len(call.versions)
         ):
             raise StaleGraphError(
-                f"A tensor that the compiled function first called at {self.where} read has since been "
-                "modified by an inplace operation, such as optimizer.step(). Call backward() "
+                f"A tensor that the compiled function first called at {self.where} read has since "
+                "been modified by an inplace operation, such as optimizer.step(). Call backward() "
                 "first, or call the function again."
             )
         inputs = [*call.inputs, *given]
@@ -210,13 +212,13 @@ class CompiledStep(torch.autograd.Function):
         if call is None:
             raise StaleGraphError(
                 "Trying to backward through the graph a second time: an earlier pass has freed "
-                f"what the compiled function first called at {ctx.where} saved. Call it again on every "
-                "step, or give the first pass retain_graph=True."
+                f"what the compiled function first called at {ctx.where} saved. Call it again "
+                "on every step, or give the first pass retain_graph=True."
             )
         step, kept = call.step, graph_is_kept()
         gradients: Any = None
-        alone = seed is not None and (len(seeds) == 1 or all(s is None for s in seeds[1:]))
-        if alone and step.fused is not None and not torch.is_grad_enabled():
+        alone = len(seeds) == 1 or all(s is None for s in seeds[1:])
+        if seed is not None and alone and step.fused is not None and not torch.is_grad_enabled():
             gradients, reached = _scaled(call, seed, kept), step.fused
         if gradients is None and any(seed is not None for seed in seeds):
             gradients, reached = step.pull_back(call, seeds)

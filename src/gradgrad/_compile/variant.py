@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build, Step
+from gradgrad._core.parallel.replicas import announce
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import set_grad_enabled, storage_id, version
@@ -86,6 +87,7 @@ class Variant:
         symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
         self.guard = Guard(run, [*inputs, *(read.owner.thing for read in refreshed)], refreshed)
         self.check = self.guard.check
+        self._wrappers = run.wrappers
         self._has_effects = bool(self._writes or self._flags or self._returned_at or self._stores)
         self.has_objections = bool(self._targets or self._writes)
         self._inputs = len(inputs)
@@ -93,7 +95,7 @@ class Variant:
     def _trace_backward(self, run: Run, returned: int) -> None:
         step = self.step
         seeded = [i for i in step.attached if i < returned] or step.attached
-        first, *others = [step.stage.outputs[i] for i in seeded]
+        first, *others = [y for i in seeded if (y := step.stage.outputs[i]) is not None]
         values = (value for node in run.recorder.tape.nodes for value in node.results if value)
         # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
         half = any(value.dtype is torch.float16 for value in values)
@@ -156,6 +158,8 @@ class Variant:
 
     def __call__(self, inputs: list[Any], sizes: tuple[int, ...]) -> Any:
         step, given = self.step, inputs
+        for wrapper in self._wrappers:
+            announce(wrapper)
         if self._has_effects:
             given = inputs[: self._inputs]
             for index, required in self._flags:

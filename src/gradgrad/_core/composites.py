@@ -61,8 +61,9 @@ def _hides_twins(function: FunctionType, forward: bool, _version: int) -> bool:
         if not twinned.isdisjoint(names):
             return True
         for helper in map(function.__globals__.get, names):
-            beside = isinstance(helper, FunctionType) and helper.__module__ == function.__module__
-            if beside and helper not in seen:
+            if not isinstance(helper, FunctionType):
+                continue
+            if helper.__module__ == function.__module__ and helper not in seen:
                 seen.add(helper)
                 pending.append(helper)
     return False

@@ -220,12 +220,12 @@ def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
     for tensor in tensors:
         if tensor is not None and (node := unwrapped(tensor).grad_fn) is not None:
             origin = origin or Origin(builder, user_location())
-            node.metadata[_NOTE] = origin
+            engine.notes_of(node)[_NOTE] = origin
 
 
 def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:
     """The derivative that the fault can best be traced to. `nodes` has the nearest first."""
-    noted = [node for node in nodes if _NOTE in node.metadata]
+    noted = [node for node in nodes if _NOTE in engine.notes_of(node)]
     if noted and fault.error is StaleGraphError:
         stale = {node for node in nodes if re.search(fault.pattern, engine.unpacking_error(node))}
         outermost, covered = [], set[Node]()
@@ -236,7 +236,7 @@ def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:
                 outermost += [node] if below & stale else []
         # The failed pass has itself freed any newer derivative that it got through.
         noted = sorted(outermost, key=recorded_at)
-    return noted[0].metadata[_NOTE] if noted else None
+    return engine.notes_of(noted[0])[_NOTE] if noted else None
 
 
 def _is_late_slice(x: Any, nodes: list[Node]) -> bool:

@@ -244,7 +244,7 @@ def jvp(ctx: Any, *tangents: Any) -> Any:
 def _transposed(ctx: Any, tangents: Sequence[Any]) -> Any:
     """The `jvp` of a Function that has none. `backward` is linear, and this is its transpose."""
     outputs: Sequence[_Output | None] = ctx.gradgrad_call.outputs
-    zeros = [y and torch.zeros(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
+    zeros: list[Any] = [y and torch.zeros(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
     ctx = ContextView(ctx, needs_input_grad=tuple(tangent is not None for tangent in tangents))
 
     def pairing(cotangents: dict[int, Tensor]) -> Tensor:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradgrad._core.composites import hides_twins, opened
 from gradgrad._core.graph_errors import Translation
+from gradgrad._core.parallel.wrappers import wrappers_handled
 from gradgrad._core.patches import patched
 from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, TWINS
 from gradgrad._torch.functorch import transforms_active
@@ -117,7 +118,7 @@ def higher_order() -> Iterator[None]:
         if modes and isinstance(modes[-1], _TwinMode):
             yield
         else:
-            with patched(), _TwinMode():
+            with wrappers_handled(), patched(), _TwinMode():
                 yield
 
 

@@ -58,7 +58,7 @@ def symmetric_map(apply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def through_reverse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)`, with every derivative in any mode worked out in reverse mode alone."""
     tensors, rebuild_arguments = split_tensors((args, kwargs))
-    rebuilders = []
+    rebuilders: list[Callable[[Any], Any]] = []
 
     def flat(*inputs: Tensor) -> list[Tensor]:
         args, kwargs = rebuild_arguments(inputs)

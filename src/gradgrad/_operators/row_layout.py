@@ -33,7 +33,7 @@ class _Use(NamedTuple):
     """One argument of a node, which depends on the batch."""
 
     node: Node
-    index: int
+    position: int
     layout: Layout
     shape: Sequence[Any]
     result_shape: Sequence[Any]
@@ -109,7 +109,7 @@ def _broadcast(use: _Use) -> Layout:
 
 def _reshaped(use: _Use) -> Layout | None:
     before, after = (
-        [traced_size(size) for size in shape] for shape in (use.shape, use.result_shape)
+        [traced_size(size) or 0 for size in shape] for shape in (use.shape, use.result_shape)
     )
     if not (all(before) and all(after)):
         return None
@@ -151,9 +151,9 @@ def _swapped(use: _Use, first: int, second: int) -> Layout:
 
 def _multiplied(left: int) -> Callable[[_Use], Layout | None]:
     def rule(use: _Use) -> Layout | None:
-        if use.index < left:
+        if use.position < left:
             return _broadcast(use)
-        contracted = len(use.shape) - (1 if use.index == left else 2)
+        contracted = len(use.shape) - (1 if use.position == left else 2)
         return None if use.layout.axis == max(contracted, 0) else use.layout
 
     return rule
@@ -161,7 +161,7 @@ def _multiplied(left: int) -> Callable[[_Use], Layout | None]:
 
 def _batched(use: _Use) -> Layout | None:
     """An operator on each sample of its first argument, which has the samples on its first axis."""
-    return use.layout if use.index == 0 and use.layout.axis == 0 else None
+    return use.layout if use.position == 0 and use.layout.axis == 0 else None
 
 
 def _on_matrices(use: _Use) -> Layout | None:

@@ -85,7 +85,7 @@ def capture(
 def _depends_on_own_data(tape: StepRecorder, y: Tensor) -> bool:
     def symbols(values: Iterable[Value | None]) -> set[Any]:
         sizes = (size for value in values if value for size in value.shape)
-        return set().union(*(size.free_symbols for size in sizes if type(size) is not int))
+        return set().union(*(size.free_symbols for size in sizes if not isinstance(size, int)))
 
     given = [*map(tape.value_of, tape.placeholders), *tape.captured]
     return not symbols([tape.value_of(y)]) <= symbols(given) | set(tape.shapes.sizes.symbols)

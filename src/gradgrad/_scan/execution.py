@@ -64,7 +64,7 @@ def _record(
     inputs = body.inputs[:count] + [value for value in body.inputs[count:] if value in read]
 
     size = recorder.shapes.sizes.symbolic
-    results = [(carry.shape, carry.dtype, carry.device) for carry in carries]
+    results: list[Any] = [(carry.shape, carry.dtype, carry.device) for carry in carries]
     results += [((length, *map(size, y.shape)), y.dtype, y.device) for y in body.outputs[count:]]
     loop = replace(loop, body=replace(body, inputs=inputs))
     position = len(recorder.tape.nodes)

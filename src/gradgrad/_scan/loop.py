@@ -91,8 +91,8 @@ def loop(
         reason = error
     else:
         plan = node.Plan(body, length, reverse, recompute)
-        results = node.run(plan, [*carries, *xs, *invariants, *closed_over])
-        return results[: len(carries)], results[len(carries) :]
+        flat = node.run(plan, [*carries, *xs, *invariants, *closed_over])
+        return flat[: len(carries)], flat[len(carries) :]
     results = python_loop(step, carries, xs, invariants, length, reverse)
     if recompute:
         where = user_location()

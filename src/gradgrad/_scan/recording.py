@@ -83,7 +83,8 @@ class StepRecorder(Recorder):
             return [self._reached(y, border) if y.requires_grad else set() for y in outputs]
 
     def _reached(self, output: Tensor, border: dict[object, int]) -> set[int]:
-        reached, seen = set(), set()
+        reached: set[int] = set()
+        seen: set[object] = set()
         waiting: list[Any] = [output if output.grad_fn is None else _edge(output)]
         while waiting:
             item = waiting.pop()

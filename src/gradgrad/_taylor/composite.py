@@ -16,7 +16,7 @@ def _weights(step: Step, softmax: Tensor, axes: Sequence[int]) -> tuple[Jet, Jet
     """The jets of `softmax * exp(x - x0)` and of its sum, whose value is one."""
     ones = Series([(1.0, None)] * step.algebra.order, softmax)
     weights = step.algebra.compose({c: t.to(softmax.dtype) for c, t in step.full().items()}, ones)
-    return weights, {c: t.sum(axes, keepdim=True) for c, t in weights.items()}
+    return weights, {c: t.sum([*axes], keepdim=True) for c, t in weights.items()}
 
 
 def _log_sum(step: Step, softmax: Tensor, axes: Sequence[int]) -> Jet:

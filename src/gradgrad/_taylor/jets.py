@@ -88,8 +88,8 @@ class Algebra:
         result = {}
         for c in self.carried:
             terms = self.cross_terms(c, a, b, op)
-            if c in a and a is b and a_value is b_value and op is torch.mul:
-                terms.append((2.0, a[c] * a_value))
+            if c in a and a is b and a_value is b_value is not None and op is torch.mul:
+                terms.append((2.0, a[c] * b_value))
             else:
                 if c in a and b_value is not None:
                     terms.append((1.0, op(a[c], b_value)))

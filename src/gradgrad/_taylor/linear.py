@@ -27,7 +27,9 @@ def reduced_axes(dims: Sequence[int] | int | None, rank: int) -> list[int]:
 
 def summed(step: Step, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     """The sum over `axes`, kept or dropped as in the step's result."""
-    return tensor.sum(axes, keepdim=len(step.shape) == len(step.input_shape())) if axes else tensor
+    return (
+        tensor.sum([*axes], keepdim=len(step.shape) == len(step.input_shape())) if axes else tensor
+    )
 
 
 class _Call:
@@ -93,7 +95,7 @@ def _chosen(call: _Call, t: Tensor) -> Tensor:
 
 
 def _mean(call: _Call, t: Tensor, axes: Sequence[int]) -> Tensor:
-    return t.mean(axes, keepdim=len(call.step.shape) == call.rank)
+    return t.mean([*axes], keepdim=len(call.step.shape) == call.rank)
 
 
 def _permuted(call: _Call, t: Tensor) -> Tensor:

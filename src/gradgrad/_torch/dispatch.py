@@ -71,7 +71,7 @@ def has_memory(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or is_symbolic_zero(tensor))
-        and not tensor._python_dispatch
+        and not tensor._python_dispatch  # type: ignore[attr-defined]
     )
 
 

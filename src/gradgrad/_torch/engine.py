@@ -18,7 +18,7 @@ def wrap_engine(around: Around) -> None:
 
     PyTorch has no hook for a pass that fails, and a hook on a node sees only that node.
     """
-    run = getattr(getattr(Variable, "_execution_engine", None), "run_backward", None)
+    run: Any = getattr(getattr(Variable, "_execution_engine", None), "run_backward", None)
     if run is None:
         return
 
@@ -39,6 +39,11 @@ def run_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, A
 def node_of(root: Any) -> Node | None:
     """The node of a tensor or a gradient edge."""
     return root.grad_fn if isinstance(root, Tensor) else root.node
+
+
+def notes_of(node: Node) -> dict[str, Any]:
+    """A dict that lives as long as `node`. PyTorch annotates it as a method."""
+    return node.metadata  # type: ignore[return-value]
 
 
 def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:

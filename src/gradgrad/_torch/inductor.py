@@ -28,7 +28,7 @@ def compile_with_inductor(
     """
     env = ShapeEnv(duck_shape=False)
     mode = FakeTensorMode(shape_env=env)
-    symbolic = [
+    symbolic: list[Any] = [
         env.create_symintnode(
             env.create_symbol(size, ConstantSource(f"size{index}"), DimDynamic.DYNAMIC), hint=size
         )

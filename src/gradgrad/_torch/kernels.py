@@ -10,7 +10,7 @@ fused_weight_norm = torch._weight_norm
 legit_batch_norm = torch._native_batch_norm_legit
 batch_norm_with_update = torch.ops.aten._batch_norm_with_update
 safe_softmax = torch._safe_softmax
-segment_reduce = torch._segment_reduce  # type: ignore[attr-defined]
+segment_reduce = torch._segment_reduce
 # What the Python functions of `torch.nn.functional` and `torch.functional` call in the end.
 nn: Any = torch._C._nn
 builtins: Any = torch._C._VariableFunctions

@@ -95,7 +95,7 @@ def shard_root(state: Any) -> Any:
 
 def shard_groups(root: Any) -> list[Any]:
     """The groups of parameters that are gathered together, in the whole tree of modules."""
-    groups = []
+    groups: list[Any] = []
     for state in root._state_ctx.all_states:
         several = getattr(state, "_fsdp_param_groups", None)
         groups += filter(None, [state._fsdp_param_group] if several is None else several)

@@ -68,7 +68,7 @@ class StandIn(Tensor):
     def __init__(self, layout: Layout) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a traced tensor of shape {tuple(self.shape)}>"
 
     @classmethod

@@ -14,9 +14,9 @@ from torch.utils._device import DeviceContext
 autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled
-storage_id = torch._C._storage_address
+storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
-scaled = torch._foreach_mul
+scaled: Callable[[Sequence[Tensor], Any], Sequence[Tensor]] = torch._foreach_mul  # type: ignore[assignment]
 is_view = Tensor._is_view
 
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -41,7 +41,7 @@ def generator_id(generator: torch.Generator) -> int:
 def lean_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the Python layers that serve `torch.func` and `vjp` methods."""
     function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -8,9 +8,9 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from gradgrad._core.location import is_user_file
+from gradgrad._torch.parallel import WRAPPER_FORWARD, is_sharded
 from gradgrad._trace.draws import reseeding
 from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
@@ -34,7 +34,6 @@ _FUNCTIONS = {
     "_thread.start_joinable_thread": "starts a thread",
 }
 _LOGS = logging.Logger.callHandlers.__code__
-_SYNCHRONISES = DistributedDataParallel.forward.__code__
 
 
 def python_randomness() -> tuple[str, str]:
@@ -81,8 +80,17 @@ def of_data_access(function: Any, recorder: Recorder | None) -> Untraceable | No
     return None
 
 
+def of_module(module: Any) -> Untraceable | None:
+    if is_sharded(module):
+        return Untraceable(
+            "calls a module under fully_shard",
+            "Compile a module that gives the loss, and shard only that compiled module.",
+        )
+    return None
+
+
 def of_frame(frame: FrameType) -> Untraceable | None:
-    if frame.f_code is _SYNCHRONISES:
+    if frame.f_code is WRAPPER_FORWARD:
         return Untraceable(
             "calls a DistributedDataParallel module", "Wrap the compiled module in it instead."
         )

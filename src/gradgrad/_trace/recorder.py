@@ -350,7 +350,7 @@ class Recorder(RecordingMode):
         if type(result) is Ref:
             return self._tensor(result, real, base.memory, (*base.views, view))
         return [
-            self._views(base, view._replace(index=index), ref, real[index] if real else None)
+            self._views(base, view._replace(part=index), ref, real[index] if real else None)
             for index, ref in enumerate(result)
         ]
 

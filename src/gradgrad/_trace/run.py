@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gradgrad._core.mode import higher_order
+from gradgrad._core.parallel.scope import one_call
 from gradgrad._torch.internals import MODULE_CACHE, is_reparametrization
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.tracing import announced, recordable
@@ -46,6 +47,7 @@ class Run:
         self.changes: list[Read] = []
         self.finished = False
         self.inputs: list[Tensor] = []
+        self.wrappers: list[Any] = []  # Each `DistributedDataParallel` that the function calls.
         self._tensors: list[Tensor] = []
 
         def stand_for(tensor: Tensor) -> Tensor:
@@ -106,8 +108,10 @@ class Run:
 
     def __call__(self) -> Any:
         args, kwargs = self.arguments
-        with recordable(), announced(), self.recorder, self.calls, higher_order(), self.watcher:
-            result = self.fn(*args, **kwargs)
+        with one_call(traced=True) as call:
+            self.wrappers = call.wrappers
+            with recordable(), announced(), self.recorder, self.calls, higher_order(), self.watcher:
+                result = self.fn(*args, **kwargs)
         if self.recorder.rewinds.has_wound_back():
             self.recorder.refuse(reseeding())
         if self.refusals():

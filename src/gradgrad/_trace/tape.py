@@ -88,7 +88,7 @@ def needed(
 ) -> list[Node]:
     """Those of `nodes` that `outputs` and `effects` depend on, once `given` is known."""
     known, forced = set(given), set(effects)
-    wanted: set[Value | None] = set(outputs) - known
+    wanted: set[Value | None] = {value for value in outputs if value not in known}
     # A size that depends on data is defined by the first node whose result has it.
     definers: dict[sympy.Basic, Node] = {}
     for node in nodes:

@@ -14,7 +14,7 @@ class View(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int | None = None
+    part: int | None = None  # Which result, of an operator that gives several.
 
 
 Apply = Callable[..., Any]
@@ -62,7 +62,7 @@ def scattered(apply: Apply, base: Any, view: View, new: Any) -> Any:
         axes = [axis % len(sizes) for axis in args[0]]
         return apply(op, new, [axes.index(axis) for axis in range(len(sizes))])
     if op is aten.unbind.int:
-        return apply(aten.select_scatter.default, base, new, args[0] if args else 0, view.index)
+        return apply(aten.select_scatter.default, base, new, args[0] if args else 0, view.part)
     # Any other view: see where it takes each element from.
     count = 1
     for size in sizes:
@@ -80,4 +80,4 @@ def shown(apply: Apply, base: Any, view: View) -> Any:
     if view.op is aten.view.default:
         return apply(aten.reshape.default, base, *view.args)
     result = apply(view.op, base, *view.args, **view.kwargs)
-    return result if view.index is None else result[view.index]
+    return result if view.part is None else result[view.part]

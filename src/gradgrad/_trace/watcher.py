@@ -26,6 +26,7 @@ from gradgrad._torch.internals import (
     is_torch_file,
     is_trusted,
 )
+from gradgrad._torch.parallel import is_replicated
 from gradgrad._torch.pytree import is_registered
 from gradgrad._trace import effects, places
 from gradgrad._trace.accesses import Accesses, Chain, accesses
@@ -168,7 +169,11 @@ class Watcher:
             self.state.pin(module, type(module).__name__)
         if isinstance(module, ScriptModule):
             self.state.read(module, places.SCRIPTED)
-        self.state.attribute(module, "forward")
+        self._stop(effects.of_module(module))
+        if is_replicated(module):
+            # Each replay speaks to this very wrapper. Its patched `forward` only calls the module.
+            self.state.pin(module, type(module).__name__)
+        self.state.attribute(module, "module" if is_replicated(module) else "forward")
         for name in MODULE_HOOKS:
             self.state.entries(self.state.attribute(module, name))
 

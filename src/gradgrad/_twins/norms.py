@@ -20,7 +20,7 @@ from gradgrad._twins.precision import autocasts, cast, undifferentiated, widened
 
 def _standardise(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, ...]:
     """`x` with zero mean and unit variance over `dims`, its mean, its variance and the scale."""
-    x = widened(x)
+    x, dims = widened(x), list(dims)
     mean = x.mean(dims, keepdim=True)
     centred = x - mean
     variance = (centred * centred).mean(dims, keepdim=True)
@@ -167,12 +167,14 @@ def native_batch_norm(
 @twin_of(kernels.legit_batch_norm)
 def legit_batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
     """Exported models call this, with or without running statistics."""
-    return native_batch_norm(input, weight, bias, *(None, None, *rest)[-5:])
+    padded: list[Any] = [None, None, *rest]
+    return native_batch_norm(input, weight, bias, *padded[-5:])
 
 
 @twin_of(kernels.batch_norm_with_update, kernels.batch_norm_with_update.default)
 def batch_norm_with_update(input: Tensor, *rest: Any) -> Any:
-    results = native_batch_norm(input, *rest[:4], True, *rest[4:])
+    weight, bias, mean, variance, momentum, eps = rest
+    results = native_batch_norm(input, weight, bias, mean, variance, True, momentum, eps)
     reserve = input.new_empty(0, dtype=torch.uint8)
     return results if results is NotImplemented else (*results, reserve)
 

@@ -60,7 +60,7 @@ class _Weights(NamedTuple):
     @classmethod
     def of(cls, flat: Tensors) -> "_Weights":
         """From one direction of one layer, as PyTorch lists it: only a projection is unpaired."""
-        return cls(*flat[:-1], projection=flat[-1]) if len(flat) % 2 else cls(*flat)
+        return cls(*flat[:-1])._replace(projection=flat[-1]) if len(flat) % 2 else cls(*flat)
 
 
 def _as_list(hx: Tensor | Tensors) -> list[Tensor]:

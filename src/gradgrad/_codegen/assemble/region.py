@@ -200,7 +200,7 @@ class _Assembler:
         ]
 
     def _outer_operands(self, op: Op) -> tuple[list[Size], list[Operand], int]:
-        """Loops (others, m, n, summed) and operands (out, a, b), n being the result's finer axis."""
+        """Loops (others, m, n, summed) and operands (out, a, b), n being the finer axis of out."""
         frame, axes = frame_of(op, self.tilings[op], timed=False)
         out = self._sum_operand(
             result_of(op, self.at.stage.into).over(axes), frame, has_lanes=False

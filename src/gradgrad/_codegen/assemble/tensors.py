@@ -36,7 +36,7 @@ def dense(
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     back = sorted(range(len(order)), key=order.__getitem__)
-    return tensor.permute(order).contiguous().permute(back)
+    return tensor.permute(*order).contiguous().permute(back)
 
 
 class Held(NamedTuple):

@@ -263,7 +263,7 @@ class Builder:
 
 def _broadcast(views: Sequence[View]) -> list[View]:
     shapes = [view.shape for view in views]
-    shape = list(max(shapes, key=len))
+    shape = [*max(shapes, key=len)]
     for own in shapes:
         for axis, extent in enumerate(own, len(shape) - len(own)):
             if extent != 1:

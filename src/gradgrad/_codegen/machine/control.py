@@ -78,7 +78,7 @@ class Zero(Kernel):
 
 @dataclass(frozen=True)
 class AddThreads(Kernel):
-    """Adds up the threads' accumulators, always in the same order. Operands: result, the first's."""
+    """Adds up the threads' accumulators in a fixed order. Operands: result, the first's."""
 
     fixes_extents: ClassVar[bool] = False
 

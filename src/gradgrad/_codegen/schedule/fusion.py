@@ -301,7 +301,7 @@ class _Fuser:
                     term(follower)
 
         repeatable = self._repeatable(computed)
-        written = []
+        written: list[Op] = []
         for op in reversed(computed):
             readers = [user for user in self.users[op] if user in self.pending]
             is_forced = op in wanted or op in self.kept or not isinstance(op, Map)

@@ -54,7 +54,7 @@ def _staged(
         apart = [read.base for read in op.reads if not stays_in_tile(op, read, tilings)]
         for needed in op.needs():
             maker = needed.call if isinstance(needed, Source) else needed
-            if maker in unit_of and unit_of[maker] is not unit:
+            if maker is not None and maker in unit_of and unit_of[maker] is not unit:
                 waiting[head] += 1
                 followers = later if needed in apart or isinstance(op, Call) else soon
                 followers[unit_of[maker][0]].append(head)
@@ -73,13 +73,15 @@ def _staged(
     while open_kinds := [key for key, heads in ready.items() if heads]:
         # The costliest rows wait for everything else, so that their region is cut least often.
         key = min(open_kinds, key=work.__getitem__)
-        heads = []
+        heads: list[Op] = []
         while ready[key] and (key is not None or not heads):
             heads.append(heapq.heappop(ready[key])[-1])
             release(soon[heads[-1]])
         first = heads[0]
         stages.append(
-            first if isinstance(first, Call) else Region(*key, [unit_of[h] for h in heads])
+            first
+            if isinstance(first, Call)
+            else Region(key[0], key[1], [unit_of[h] for h in heads])
         )
         release([follower for head in heads for follower in later[head]])
     return stages

@@ -53,7 +53,7 @@ class Output(NamedTuple):
 
 @dataclass(eq=False)
 class Pass:
-    """One loop over features. `terms` are `(function, dtype, *arguments)`, in terms of earlier ones."""
+    """One loop over features. A term is `(function, dtype, *arguments)`, from earlier terms."""
 
     frame: Frame
     reduced: int  # how many of the last axes are reduced
