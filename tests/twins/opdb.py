@@ -133,6 +133,8 @@ def operator_cases(name, count=6):
             )
 
         tree = (sample.input, sample.args, sample.kwargs)
+        if name == "__rpow__":  # Every sample has a negative base, and so no real value.
+            tree = (sample.input, (sample.args[0].abs(),), sample.kwargs)
         return _case(call, tree, _describe(tree))
 
     with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):

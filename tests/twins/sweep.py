@@ -19,6 +19,7 @@ import gradgrad as gg
 from gradgrad._diagnose.differences import Curve, every_mix, judge
 from tests.twins.opdb import LAYERS, OPERATORS, layer_cases, operator_cases
 
+MIXES = every_mix(3)
 WORST_FIRST = ["wrong", "not finite", "raises", "right", "no oracle"]
 
 
@@ -27,14 +28,14 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-def case_outcome(case):
+def case_outcome(case, mixes):
     try:
         curve = Curve(case.f, case.inputs)
     except Exception as error:
         return Outcome("raises", f"{case.description}: {error}")
     if set(curve.dtypes) != {torch.float64}:
         return Outcome("no oracle", f"returns {curve.dtypes}")
-    verdicts = list(judge(curve, every_mix(3)))
+    verdicts = list(judge(curve, mixes))
     for status in ("wrong", "not finite", "raises", "no oracle"):
         if found := [verdict for verdict in verdicts if verdict.status == status]:
             first = found[0]
@@ -43,10 +44,12 @@ def case_outcome(case):
     return Outcome("right")
 
 
-def outcome(cases):
+def outcome(cases, mixes=MIXES):
     """The worst outcome among `cases`. One on a kink has no oracle, and is passed over."""
     with warnings.catch_warnings(action="ignore"):
-        outcomes = [case_outcome(case) for case in cases] or [Outcome("no oracle", "no sample")]
+        outcomes = [case_outcome(case, mixes) for case in cases] or [
+            Outcome("no oracle", "no sample")
+        ]
     return min(outcomes, key=lambda found: WORST_FIRST.index(found.status))
 
 
