@@ -17,6 +17,8 @@ from gradgrad._operators.primals import describe, require_callable
 from gradgrad._torch.functorch import transforms_active
 from gradgrad.errors import DerivativeError
 
+_LARGEST_SEED = 2.0**24  # The reciprocal of the smallest float16.
+
 
 class AdversarialLosses(NamedTuple):
     clean: Tensor
@@ -95,16 +97,19 @@ class _Landscape:
         # A read that cannot be moved shows in the graph only if `at` requires grad.
         with requiring_grad(self._tensors), torch.enable_grad():
             clean = evaluate_moved(self._loss, self._at, by_zero)
-            found = pull_back(
-                [clean], zeros, [torch.ones_like(clean)], attach=attach and not self._detach
-            )
+
+            def pull(seed: Tensor) -> list[Tensor]:
+                found = pull_back([clean], zeros, [seed], attach=attach and not self._detach)
+                return zeros_for_none(found, zeros)
+
+            gradients = _uphill(pull, clean)
         for zero in zeros:
             zero.requires_grad_(False)
-        return settled((clean, zeros_for_none(found, zeros)), attach=attach)
+        return settled((clean, gradients), attach=attach)
 
     def gradients(self, moves: Sequence[Tensor]) -> list[Tensor]:
         pull = Pullback(lambda *roots: (self.value(roots), None), moves)
-        return pull([torch.ones_like(pull.output)], detach=self._detach)
+        return _uphill(lambda seed: pull([seed], detach=self._detach), pull.output)
 
     def value(self, moves: Sequence[Tensor]) -> Tensor:
         def by_move(index: int, x: Tensor) -> Tensor:
@@ -116,6 +121,26 @@ class _Landscape:
             return (x + moves[index]).to(x.dtype)
 
         return evaluate_moved(self._loss, self._at, by_move)
+
+
+def _uphill(pull: Callable[[Tensor], list[Tensor]], loss: Tensor) -> list[Tensor]:
+    """Positive multiples of the loss's gradients.
+
+    No `GradScaler` sees this pass, so in float16 it is made again with a seed that lifts the
+    gradients clear of underflow.
+    """
+    gradients, device = pull(torch.ones_like(loss)), loss.device.type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    dense = [g.detach() for g in gradients if g.numel() and not g.is_sparse]
+    if not dense or torch.float16 not in (autocast, *(g.dtype for g in dense)):
+        return gradients
+    largest = torch.stack([g.abs().max().float() for g in dense]).max()
+    seed = largest.reciprocal().clamp(1, min(_LARGEST_SEED, torch.finfo(loss.dtype).max))
+    lifted = pull(seed.to(loss.dtype).expand(loss.shape))
+    return [
+        plain if plain.is_sparse else torch.where(g.isfinite().all(), g, plain)
+        for g, plain in zip(lifted, gradients, strict=True)
+    ]
 
 
 def _check_arguments(loss: object, at: object, steps: object) -> None:
