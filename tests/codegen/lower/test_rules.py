@@ -163,3 +163,20 @@ def check_samples(entry, dtype):
             compiled.check()
             checked += 1
     return checked
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_a_number_as_the_values_or_the_index(rows):
+    def counted(x, index):
+        degrees = x.new_zeros(7).index_add(0, index, x.new_ones(()).expand(index.shape))
+        return degrees, x[torch.zeros_like(index)], x[torch.tensor(1)]
+
+    Compiled(counted, torch.randn(rows, 4), torch.randint(7, (rows,))).check()
+
+
+@pytest.mark.parametrize("ends", [(1, 2), (0, 1, 2, 0), (-1, 3, 1, -2), (0, 0, 0, 0, 1, 1)])
+def test_padding(ends):
+    def padded(x):
+        return F.pad(x, ends, value=0.5).sin().sum()
+
+    assert not Compiled(padded, torch.randn(40, 5, 3, requires_grad=True)).check().left_to_pytorch

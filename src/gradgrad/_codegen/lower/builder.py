@@ -207,7 +207,7 @@ class Builder:
         if not table.dims[0] or table.time or table.dims[0][0].step == STILL or index.time:
             raise Unsupported
         ((entries, entry),) = table.dims[0]
-        rank = len(index.dims)
+        rank, index = len(index.dims), self._stored(index)
         index = index._replace(dims=index.dims + ((),) * (len(table.dims) - 1))
         views = _broadcast([table._replace(dims=((),) * rank + table.dims[1:]), index])
         dims = self._columns(views)
@@ -217,7 +217,7 @@ class Builder:
 
     def scatter(self, values: View, index: View, entries: Size) -> View:
         """`entries` rows of zeros, with `values[i]` added to row `index[i]`."""
-        rank = len(index.dims)
+        rank, values, index = len(index.dims), self._stored(values), self._stored(index)
         index = index._replace(dims=index.dims + ((),) * (len(values.dims) - rank))
         views = _broadcast([values, index])
         dims = self._columns(views)
@@ -234,6 +234,13 @@ class Builder:
         )
         rows = (Factor(entries, STILL),)
         return _result(op, [[], [rows], *dims[rank + 1 :]], [rows, *kept])
+
+    def _stored(self, view: View) -> View:
+        """Only fused loops take a number as it is. Other kernels read it from memory."""
+        if not isinstance(view.base, Number):
+            return view
+        number = View(view.base, (), ())
+        return view._replace(base=self._op(Map, [number], [], [], dtype=view.dtype, function="add"))
 
     def _columns(self, views: Sequence[View]) -> list[list[Column]]:
         """For time, and then for each axis, its common factors."""

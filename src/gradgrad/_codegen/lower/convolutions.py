@@ -7,6 +7,7 @@ from gradgrad._codegen.graph import Size
 from gradgrad._codegen.lower.arrays import Array
 from gradgrad._codegen.lower.ops import Unsupported
 from gradgrad._codegen.lower.rules import Result, lowers
+from gradgrad._codegen.lower.structural import padded
 from gradgrad._codegen.sizes import canonical, quotient
 from gradgrad._torch.sizes import ceil_div
 
@@ -30,24 +31,6 @@ def _swapped(x: Array) -> Array:
     return x.permute([1, 0, *range(2, x.rank)])
 
 
-def _padded(x: Array, axis: int, before: int, length: Size) -> Array:
-    """`length` elements of `x` from index `-before` on, with zeros where it has none."""
-    builder, view = x.builder, x.view
-    if before < 0:
-        view, before = builder.narrow(view, axis, -before, canonical(x.shape[axis] + before)), 0
-    after = canonical(length - before - view.shape[axis])
-    if builder.estimate(after) < 0:
-        view, after = builder.narrow(view, axis, 0, canonical(length - before)), 0
-    builder.assume_nonnegative(after)
-    builder.assume_nonnegative(view.shape[axis] - 1)
-    zero = builder.number(0, x.dtype)
-    pads = [
-        [zero.expand((*x.shape[:axis], n, *x.shape[axis + 1 :]))] * (n != 0)
-        for n in (before, after)
-    ]
-    return x.seen(builder.join([*pads[0], view, *pads[1]], axis))
-
-
 def _windows(
     x: Array, counts: Sequence[Size], sizes: Sequence[Size], *geometry: Sequence[int]
 ) -> Array:
@@ -57,7 +40,7 @@ def _windows(
         list(enumerate(zip(counts, sizes, *geometry, strict=True), 1))
     ):
         reach = canonical((count - 1) * stride + (size - 1) * dilation + 1)
-        x = _padded(x, axis, padding, reach)
+        x = padded(x, axis, padding, reach)
         x = x.seen(x.view.windows(axis, (count, stride), (size, dilation)))
     return x.permute([0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1])
 
@@ -115,7 +98,7 @@ def _convolve_transposed(
     counts = [ceil_div(n + p % s, s) for n, p, s in zip(shape[2:], paddings, strides, strict=True)]
     befores = [n - 1 - p // s for n, p, s in zip(taps, paddings, strides, strict=True)]
     for axis in reversed(range(rank)):
-        filters = _padded(filters, axis + 2, 0, taps[axis] * strides[axis])
+        filters = padded(filters, axis + 2, 0, taps[axis] * strides[axis])
         backwards = (taps[axis], -strides[axis])
         filters = filters.seen(filters.view.windows(axis + 2, (strides[axis], 1), backwards))
     filters = filters.permute([*range(2, 2 * rank + 2, 2), 1, *range(3, 2 * rank + 2, 2), 0])

@@ -125,6 +125,33 @@ def _select_backward(result: Result, grad: Array, _: Any, dim: int, index: Size)
     return _select_scatter(result, result.full(0), grad, dim, index)
 
 
+def padded(x: Array, axis: int, before: int, length: Size, value: Any = 0) -> Array:
+    """`length` elements of `x` from index `-before` on, with `value` where it has none."""
+    builder, view = x.builder, x.view
+    if before < 0:
+        view, before = builder.narrow(view, axis, -before, canonical(x.shape[axis] + before)), 0
+    after = canonical(length - before - view.shape[axis])
+    if builder.estimate(after) < 0:
+        view, after = builder.narrow(view, axis, 0, canonical(length - before)), 0
+    builder.assume_nonnegative(after)
+    builder.assume_nonnegative(view.shape[axis] - 1)
+    fill = builder.number(value, x.dtype)
+    pads = [
+        [fill.expand((*x.shape[:axis], n, *x.shape[axis + 1 :]))] * (n != 0)
+        for n in (before, after)
+    ]
+    return x.seen(builder.join([*pads[0], view, *pads[1]], axis))
+
+
+@lowers("constant_pad_nd")
+def _pad(result: Result, x: Array, ends: Sequence[Size], value: Any) -> Array:
+    for axis, before in zip(reversed(range(x.rank)), ends[::2], strict=False):
+        if not isinstance(before, int):
+            raise Unsupported
+        x = padded(x, axis, before, result.shape[axis], value)
+    return x
+
+
 def _gather(table: Array, index: Array) -> Array:
     if table.dtype not in FLOATS or index.dtype != torch.int64 or not table.rank:
         raise Unsupported
