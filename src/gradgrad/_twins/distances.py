@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._core.registry import twin_of
-from gradgrad._core.rules import symmetric_map, through_reverse
+from gradgrad._core.rules import kink, through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.criteria import reduced
@@ -21,10 +21,6 @@ from gradgrad._twins.precision import autocasts, cast, undifferentiated, widened
 _MOST_COORDINATES = 16
 # `cdist` multiplies matrices past this many rows, and that route has higher derivatives.
 _MOST_ROWS = 25
-
-
-def _undefined_unless_zero(x: Tensor) -> Tensor:
-    return x.masked_fill(x != 0, math.nan)
 
 
 def _norm(x: Tensor, p: float, dim: Any, keepdim: bool = False) -> Tensor:
@@ -43,9 +39,8 @@ def _norm(x: Tensor, p: float, dim: Any, keepdim: bool = False) -> Tensor:
     total = powers.sum(dim, keepdim=True)
     kinked = (total == 0) | (total.isinf() & (p < 0))
     away = total.masked_fill(kinked, 1) ** (1 / p)
-    step = (x - x.detach()).where(kinked, 0)
-    kink = (step * symmetric_map(_undefined_unless_zero, step)).sum(dim, keepdim=True)
-    return kink.where(kinked, away) if keepdim else kink.where(kinked, away).squeeze(dim)
+    norm = kink((x - x.detach()).where(kinked, 0)).sum(dim, keepdim=True).where(kinked, away)
+    return norm if keepdim else norm.squeeze(dim)
 
 
 @twin_of(torch.linalg.vector_norm, forward_only=True)
