@@ -9,7 +9,7 @@ def replayed(monkeypatch):
     """Skip code generation, where it is not what is tested. Gives the graphs that were built."""
     graphs = []
 
-    def build(graph, backend, *options):
+    def build(graph, **options):
         graphs.append(graph)
         return Replay(graph)
 

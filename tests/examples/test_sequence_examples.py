@@ -8,7 +8,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*eager")
 def test_maml(tmp_path):
     from examples import maml
 
-    errors = maml.main(steps=500, test_tasks=100, out=tmp_path)
+    errors = maml.main(steps=3_000, test_tasks=100, out=tmp_path)
     # Predicting zero gives the mean square of a sinusoid, which is 4.25.
     assert errors[10] < errors[1] < 3
     assert (tmp_path / "maml.png").exists()

@@ -94,6 +94,8 @@ def _refusal(run: Run, error: Exception) -> Refusal:
     set_up = run.finished and not run.refusals() and bool(run.changes)
     set_up = set_up and all(map(_may_be_set_up, run.changes))
     set_up = set_up or any(map(is_lazy, run.state.tensors()))
+    # A library may log a notice on its first call only.
+    set_up = set_up or "-packages" in reason.where.file
     if run.changes and run.finished and not run.refusals():
         reason = described(next((c for c in run.changes if not _may_be_set_up(c)), run.changes[0]))
     # The frames of a traceback would keep the arguments alive.

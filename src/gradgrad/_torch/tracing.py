@@ -101,6 +101,15 @@ class _OnThisThread:
         asker = sys._getframe(1).f_globals.get("__name__", "")
         return threading.get_ident() == self._thread and asker.partition(".")[0] != "torch"
 
+    # Libraries also combine the answer with others, as they would a `bool`.
+    def __or__(self, other: object) -> Any:
+        return other or threading.get_ident() == self._thread
+
+    def __and__(self, other: object) -> Any:
+        return other and threading.get_ident() == self._thread
+
+    __ror__, __rand__ = __or__, __and__
+
 
 @contextmanager
 def announced() -> Iterator[None]:

@@ -330,7 +330,8 @@ class Recorder(RecordingMode):
     def _are_constant(self, items: Sequence[Any]) -> bool:
         for item in items:
             if isinstance(item, Tensor):
-                if not self.cell(item).memory.constant:
+                # A constant that was expanded to a symbolic size has no data of its own.
+                if not self.cell(item).memory.constant or type(item) is StandIn:
                     return False
             elif isinstance(item, SYMBOLIC) or (
                 isinstance(item, list | tuple) and not self._are_constant(item)

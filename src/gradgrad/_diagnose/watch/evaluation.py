@@ -131,8 +131,8 @@ def _plain_execution(*, wide: bool) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if wide:
             # Its recurrent kernels have no float64 form.
-            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
+            stack.enter_context(torch.backends.mkldnn.flags(enabled=False, **unchanged))
         yield
 
 
