@@ -19,6 +19,7 @@ from gradgrad._core.registry import registry_version
 from gradgrad._torch.interception import function_mode_count, function_modes, without_function_modes
 from gradgrad._torch.tracing import autocast_is_on, autocast_state, default_device, is_transformed
 from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.support import unsupported
 from gradgrad.errors import DerivativeError
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ class CompiledFunction:
     def _trace(self, arguments: Any, settings: Any) -> "Refusal | Untraceable | None":
         """Add a trace that serves this call, or say why there can be none."""
         with exclusively():
+            if problem := unsupported():
+                return problem
             if self._find(arguments, settings)[0] is not None:
                 return None
             cause = self._cause(arguments, settings)

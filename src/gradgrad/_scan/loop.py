@@ -11,6 +11,8 @@ import torch
 from gradgrad._core.examined import is_examined
 from gradgrad._core.location import user_location
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
+from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.support import unsupported
 from gradgrad.errors import DerivativeError
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
@@ -79,11 +81,12 @@ def loop(
     if short or not (traced or (recompute and torch.is_grad_enabled() and _may_be_a_node())):
         return python_loop(step, carries, xs, invariants, length, reverse)
 
-    # The tracer takes a second to import.
-    from gradgrad._scan import capture, node
-    from gradgrad._trace.refusal import Untraceable
-
     try:
+        if problem := unsupported():
+            raise Untraceable(problem.what, problem.cure)
+        # The tracer takes a second to import.
+        from gradgrad._scan import capture, node
+
         body, closed_over = capture.capture(step, carries, xs, invariants)
     except (Unrollable, Untraceable) as error:
         if traced and isinstance(error, Untraceable):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import Node
@@ -18,11 +17,12 @@ def wrap_engine(around: Around) -> None:
 
     PyTorch has no hook for a pass that fails, and a hook on a node sees only that node.
     """
-    run: Any = getattr(getattr(Variable, "_execution_engine", None), "run_backward", None)
-    if run is None:
+    engine: Any = getattr(Variable, "_execution_engine", None)
+    if not hasattr(engine, "run_backward"):
         return
+    run = engine.run_backward
 
-    class Engine(torch._C._ImperativeEngine):
+    class Engine(type(engine)):  # type: ignore[misc]
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             return around(run, args, kwargs)

@@ -14,7 +14,7 @@ __all__ = ["custom_function_call"]
 # Up to PyTorch 2.13 `Function.apply` is Python, and even an alias of it goes on to this base.
 # From 2.14 it is C, and an alias calls no Python but the constructor of its context.
 APPLY_IS_PYTHON = isinstance(getattr(vars(Function)["apply"], "__func__", None), FunctionType)
-FunctionBase: type | None = getattr(torch.autograd.function, "_SingleLevelFunction", None)
+FunctionBase = Function.__base__
 CheckpointFrame: type | None = getattr(torch.utils.checkpoint, "_CheckpointFrame", None)
 
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled

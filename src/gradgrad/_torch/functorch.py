@@ -1,5 +1,7 @@
 """What `torch.func`, and the other machinery that wraps tensors, is doing right now."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -27,10 +29,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def tracing() -> bool:
     """Whether operators are being recorded on tensors that hold no data."""
-    keys = torch._C._TorchDispatchModeKey
-    if any(getattr(mode, "records", False) for mode in dispatch_modes()):
-        return True
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    modes: list[Any] = dispatch_modes()
+    return any(getattr(mode, "records", False) or mode.is_infra_mode() for mode in modes)
 
 
 def inside_custom_function() -> bool:

@@ -1,14 +1,18 @@
 """What stands between a call and PyTorch's kernel: modes and dual levels."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._torch.names import private
+
 function_mode_count = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
-without_innermost_mode = torch.overrides._pop_mode_temporarily
+without_innermost_mode = private("torch.overrides", "_pop_mode_temporarily", nullcontext)
 
 
 def function_modes() -> list[TorchFunctionMode]:

@@ -20,7 +20,6 @@ MODULE_SHARED_METHODS = (
 # Recurrent layers keep lists of their weights under such names, and renew them by themselves.
 MODULE_CACHE = "_flat_weight"
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 # A call of a module reads its hooks and `forward`. The code that does so need not be followed.
 MODULE_CALL = nn.Module._call_impl.__code__
 MODULE_BIRTHS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)

@@ -3,22 +3,24 @@
 from typing import Any
 
 import torch
-from torch.nn.modules._functions import SyncBatchNorm
 
-sync_batch_norm = SyncBatchNorm
-fused_weight_norm = torch._weight_norm
-legit_batch_norm = torch._native_batch_norm_legit
+from gradgrad._torch.names import Private, private
+
+sync_batch_norm = private("torch.nn.modules._functions", "SyncBatchNorm")
+fused_weight_norm = private("torch", "_weight_norm")
+legit_batch_norm = private("torch", "_native_batch_norm_legit")
 batch_norm_with_update = torch.ops.aten._batch_norm_with_update
-safe_softmax = torch._safe_softmax
-segment_reduce = torch._segment_reduce
+safe_softmax = private("torch", "_safe_softmax")
+segment_reduce = private("torch", "_segment_reduce")
+pack_padded = private("torch", "_pack_padded_sequence")
+pad_packed = private("torch", "_pad_packed_sequence")
 # What the Python functions of `torch.nn.functional` and `torch.functional` call in the end.
-nn: Any = torch._C._nn
-builtins: Any = torch._C._VariableFunctions
-pack_padded = torch._pack_padded_sequence
-pad_packed = torch._pad_packed_sequence
+nn: Any = Private("torch._C._nn")
+cdist = private("torch._VF", "cdist")
+bare_softmax = private("torch", "_softmax", lambda x, dim, half_to_float: x.softmax(dim))
 
 # Not an operator: tells a trace what holds of a size that depends on data.
-assume = torch._check
+assume = private("torch", "_check", lambda condition: None)
 
 
 def overload_of(custom_op: torch.library.CustomOpDef) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-SCRIPT_TYPES = (torch._C.ScriptMethod, torch._C.ScriptFunction)
+SCRIPT_TYPES = (torch.ScriptMethod, torch.ScriptFunction)
 
 # The position of the flag without which these norms are plain affine maps.
 _TRAINING_FLAG = {"batch_norm": 5, "instance_norm": 5}

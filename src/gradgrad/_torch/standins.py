@@ -15,6 +15,7 @@ from gradgrad._torch.symbolic import Sizes, expression, traced_value
 from gradgrad.errors import DerivativeError
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
+_refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 _LENIENT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
 
@@ -62,7 +63,7 @@ class StandIn(Tensor):
             cls, layout.sizes, layout.strides, 0, dtype=layout.dtype, device=layout.device
         )
         # A C extension that asked for the data would otherwise get a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        _refuse_data_pointer(tensor)
         return tensor
 
     def __init__(self, layout: Layout) -> None:

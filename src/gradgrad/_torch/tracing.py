@@ -9,20 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
 
-autocast_is_on = torch._C._is_any_autocast_enabled
-without_autocast = torch._C._DisableAutocast
-set_grad_enabled = torch._C._set_grad_enabled
-storage_id = torch._C._storage_address  # type: ignore[attr-defined]
-graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
-scaled: Callable[[Sequence[Tensor], Any], Sequence[Tensor]] = torch._foreach_mul  # type: ignore[assignment]
+from gradgrad._torch.isolation import without_saved_tensor_hooks
+from gradgrad._torch.names import private
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+@contextmanager
+def _autocast_off() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+# Each of these has a slower public form, or goes only when the feature that it serves does.
+autocast_is_on = private("torch._C", "_is_any_autocast_enabled", lambda: any(autocast_state()))
+without_autocast = private("torch._C", "_DisableAutocast", _autocast_off)
+set_grad_enabled = private("torch._C", "_set_grad_enabled", torch.set_grad_enabled)
+storage_id = private("torch._C", "_storage_address", lambda x: x.untyped_storage().data_ptr())
+graph_is_kept = private("torch._C._autograd", "_get_current_graph_task_keep_graph", lambda: True)
+scaled = private("torch", "_foreach_mul", lambda tensors, by: [x * by for x in tensors])
+_jit_tracing = private("torch._C", "_is_tracing", torch.jit.is_tracing)
+_is_legacy_batched = private("torch._C._functorch", "is_legacy_batchedtensor", lambda x: False)
+_DeviceContext = private("torch.utils._device", "DeviceContext", ())
 is_view = Tensor._is_view
 
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _is_compiling = torch.compiler.is_compiling
-_jit_tracing = torch._C._is_tracing
 
 
 def version(tensor: Tensor) -> int:
@@ -57,10 +73,7 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` is a wrapper of `torch.func`, or of `is_grads_batched=True`."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
+    return _is_legacy_batched(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 @contextmanager
@@ -70,7 +83,7 @@ def recordable() -> Iterator[None]:
     try:
         torch.set_autocast_cache_enabled(False)
         with (
-            _without_saved_tensor_hooks(),
+            without_saved_tensor_hooks(),
             torch.autograd._force_original_view_tracking(True),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),
@@ -78,17 +91,6 @@ def recordable() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
-
-
-@contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
-    """A checkpoint around the call must not take the trace's tensors for its own."""
-    autograd = torch._C._autograd
-    with ExitStack() as stack:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
 
 
 class _OnThisThread:
@@ -160,10 +162,11 @@ def is_transformed() -> bool:
 
 
 def autocast_state() -> tuple[Any, ...]:
-    devices = ("cpu", "cuda", "xpu", "mps")
-    return tuple(torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices)
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in _AUTOCAST_DEVICES
+    )
 
 
-def default_device(mode: object) -> torch.device | None:
+def default_device(mode: Any) -> torch.device | None:
     """The device that `mode` makes the default, if that is what it is for."""
-    return mode.device if isinstance(mode, DeviceContext) else None
+    return mode.device if isinstance(mode, _DeviceContext) else None

@@ -16,8 +16,8 @@ from torch.jit import ScriptModule
 
 from gradgrad._core.location import Location, is_user_file
 from gradgrad._core.registry import TWINS
+from gradgrad._torch.hooks import GLOBAL_HOOKS
 from gradgrad._torch.internals import (
-    GLOBAL_HOOKS,
     MODULE_BIRTHS,
     MODULE_CALL,
     MODULE_HOOKS,

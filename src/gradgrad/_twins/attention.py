@@ -137,7 +137,7 @@ def _weights(
 
 def _softmax(scores: Tensor) -> Tensor:
     """No row here is all -inf, so this skips the twin of softmax, which looks for such rows."""
-    return sparing_the_graph(kernels.builtins._softmax, scores, -1, False)
+    return sparing_the_graph(kernels.bare_softmax, scores, -1, False)
 
 
 def _average(weights: Tensor, value: Tensor, attends: Tensor | None) -> Tensor:

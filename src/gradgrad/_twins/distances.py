@@ -137,7 +137,7 @@ def std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return _root(variance), mean
 
 
-@twin_of(kernels.builtins.cdist)
+@twin_of(kernels.cdist)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Any:
     if x1.dim() < 2 or x2.dim() < 2 or x1.shape[-1] == 0:
         return NotImplemented
@@ -156,7 +156,7 @@ def _take_part(x1: Tensor, x2: Tensor) -> bool:
 
 
 def _by_products(x1: Tensor, x2: Tensor) -> Tensor:
-    dtype = undifferentiated(kernels.builtins.cdist, x1, x2, 2.0, 1).dtype
+    dtype = undifferentiated(kernels.cdist, x1, x2, 2.0, 1).dtype
     lengths = (x1 * x1).sum(-1).unsqueeze(-1) + (x2 * x2).sum(-1).unsqueeze(-2)
     return cast(_root((lengths - 2 * x1 @ x2.mT).clamp_min(0)), dtype)
 

@@ -1,0 +1,24 @@
+"""Whether the installed PyTorch has the private names that tracing needs."""
+
+from functools import cache
+from importlib import import_module
+
+import torch
+
+from gradgrad._core.location import Location
+from gradgrad._torch.tracing import as_they_were, recordable
+from gradgrad._trace.refusal import Untraceable
+
+
+@cache
+def unsupported() -> Untraceable | None:
+    """Why nothing can be traced, if so. The tracer looks up most names as it is imported."""
+    try:
+        import_module("gradgrad._trace.run")
+        import_module("gradgrad._codegen.source")
+        with recordable(), as_they_were([], []):
+            pass
+    except (ImportError, AttributeError) as error:
+        what = f"cannot be traced under PyTorch {torch.__version__} ({error})"
+        return Untraceable(what, "Upgrade gradgrad.", Location("<unknown>", 0))
+    return None
