@@ -6,6 +6,7 @@ import logging
 import random
 import time
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -221,6 +222,15 @@ def test_reading_data(fn):
     inputs = points().abs(), -points().abs()
     results = calls_with_one_warning(fn, *inputs, match="data")
     torch.testing.assert_close(results, [fn(x) for x in inputs])
+
+
+def test_a_distribution_that_checks_its_arguments():
+    def density(x, **options):
+        return torch.distributions.Normal(x, 2.0, **options).log_prob(2 * x)
+
+    calls_with_one_warning(density, points(), match="validate_args=False")
+    unchecked = partial(density, validate_args=False)
+    assert_as_eager(strictly(unchecked), density, points())
 
 
 def test_constants_can_be_read():

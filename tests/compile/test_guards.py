@@ -1,10 +1,15 @@
 """A trace is never replayed after what it read has changed, and survives all other changes."""
 
+import ctypes
 import functools
 import os
 import sys
+import threading
+import weakref
 from collections import UserDict, defaultdict, deque
+from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -96,7 +101,44 @@ def tensor(change):
     return lambda x: x * state.t, lambda: change(state)
 
 
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+def local_with(**attributes):
+    vars(local := threading.local()).update(attributes)
+    return local
+
+
+def context_variable(change):
+    (variable := ContextVar("settings")).set(Settings())
+    return lambda x: x * variable.get().own, lambda: change(variable)
+
+
+def weak_reference():
+    reference = weakref.ref(settings := Settings())
+    return lambda x: x * reference().own, lambda: setattr(settings, "own", 3.0)
+
+
+def dict_view():
+    view = (table := {"a": 2.0}).values()
+    return lambda x: x * sum(view), lambda: table.update(a=3.0)
+
+
+def getter():
+    settings, own = Settings(), attrgetter("own")
+    return lambda x: x * own(settings), lambda: setattr(settings, "own", 3.0)
+
+
 CASES = {
+    "thread local": lambda: attribute(lambda: local_with(own=2.0), lambda s: s.own),
+    "context variable": lambda: context_variable(lambda v: v.set(SimpleNamespace(own=3.0))),
+    "inside a context variable": lambda: context_variable(lambda v: setattr(v.get(), "own", 3.0)),
+    "shared memory": lambda: attribute(lambda: ctypes.c_double(2), lambda s: s.value, "value"),
+    "weak reference": weak_reference,
+    "attrgetter": getter,
+    "dict view": dict_view,
+    "dotted dict": lambda: entry(Dotted(a=2.0), lambda d: d.a, "a"),
     "closure": closure,
     "closure behind C code": behind_c_code,
     "attribute": lambda: attribute(Settings, lambda s: s.own),
@@ -362,3 +404,14 @@ def test_an_earlier_trace_is_used_again():
     compiled = strictly(model, max_traces=2)
     for training in (True, False, True, False):
         assert_as_eager(compiled.train(training), model, x)
+
+
+@pytest.mark.xfail(reason="the cache is state inside C, which is not watched")
+def test_a_cache_that_is_cleared():
+    table = {"a": 2.0}
+    cached = functools.cache(lambda: table["a"])
+    compiled, x = strictly(lambda x: x * cached()), points()
+    cached(), compiled(x)
+    table["a"] = 3.0
+    cached.cache_clear()
+    torch.testing.assert_close(compiled(x), 3 * x)

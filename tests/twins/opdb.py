@@ -40,7 +40,7 @@ _FUNCTIONAL = """
     conv1d conv2d conv3d gelu
     batch_norm conv_transpose1d conv_transpose2d conv_transpose3d cosine_embedding_loss
     cosine_similarity cross_entropy ctc_loss embedding embedding_bag glu grid_sample hardsigmoid
-    huber_loss instance_norm layer_norm max_unpool1d max_unpool2d max_unpool3d mish
+    huber_loss instance_norm layer_norm max_unpool1d max_unpool2d max_unpool3d mish mse_loss
     multi_margin_loss multilabel_margin_loss normalize pairwise_distance pdist rms_norm
     soft_margin_loss softmin triplet_margin_loss
 """

@@ -139,6 +139,7 @@ BY_DIFFERENCES = {
         lambda x: F.max_unpool1d(*F.max_pool1d(x, 3, 1, return_indices=True), 3, 1),
         [(1, 2, 6)],
     ),
+    "squared error from a constant": (lambda x: F.mse_loss(x, A), [(2, 2)]),
     "an exported norm": (lambda x: torch.ops.aten.layer_norm.default(x, [4]), [(3, 4)]),
     "vmapped norm": (torch.vmap(lambda x: F.layer_norm(x, (4,))), [(2, 3, 4)]),
     "vmapped solve": (torch.vmap(torch.linalg.solve), [(2, 3, 3), (2, 3)]),

@@ -125,7 +125,7 @@ class _Writer:
             plain = type(type(thing).__getattribute__) is not FunctionType
         else:
             plain = place is not places.ITEM or not (
-                hasattr(thing, "__missing__") or type(type(thing).__getitem__) is FunctionType
+                hasattr(type(thing), "__missing__") or type(type(thing).__getitem__) is FunctionType
             )
         if plain and (not named or key.isidentifier()):
             return place.source.format(owner, key if named else self._key(key))

@@ -1,7 +1,9 @@
 """The kinds of place that hold Python state: how to read one, spell that, and undo a write."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 
@@ -68,8 +70,9 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def _raw_attribute(owner: Any, name: str) -> Any:
+    base = threading.local if issubclass(type(owner), threading.local) else object
     try:
-        return object.__getattribute__(owner, name)
+        return base.__getattribute__(owner, name)
     except AttributeError:
         return MISSING
 
@@ -92,8 +95,15 @@ def _set_cell(function: Any, index: int, value: Any) -> None:
         function.__closure__[index].cell_contents = value
 
 
+def _referent(reference: Any, key: None) -> Any:
+    try:
+        return reference.get() if type(reference) is ContextVar else reference()
+    except LookupError:
+        return MISSING
+
+
 def _contents(array: Any, key: None) -> Any:
-    if isinstance(array, bytearray):
+    if not hasattr(array, "tobytes"):
         return bytes(array)
     return getattr(array, "dtype", None), getattr(array, "shape", None), array.tobytes()
 
@@ -132,7 +142,7 @@ INDEX = Place(_index, "{0}[{1}]", _set_index)
 ATTRIBUTE = Place(_raw_attribute, "{0}.{1}", _set_attribute)
 INHERITED = Place(_inherited, "{0}.{1}", _set_attribute)
 CELL = Place(_cell, "{0}.__closure__[{1}].cell_contents", _set_cell)
-REFERENT = Place(lambda reference, key: reference(), "{0}()")
+REFERENT = Place(_referent, "")  # Of a weak reference or a context variable.
 LENGTH = Place(lambda owner, key: len(owner), "len({0})", _set_length, by_value=True)
 KEYS = Place(lambda owner, key: list(owner), "[*{0}]", _set_keys, by_value=True)
 MEMBERS = Place(lambda owner, key: set(owner), "{0}", _set_members, by_value=True)

@@ -1,11 +1,13 @@
 """The Python objects from before a call that the call has looked at, and what it saw in them."""
 
 import array
+import gc
 import io
 import numbers
 import re
 import weakref
 from collections import OrderedDict, defaultdict
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
@@ -33,6 +35,8 @@ from gradgrad._trace.refusal import Untraceable
 MAPPINGS = (dict, MappingProxyType)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set)
 PLAIN_CONTAINERS = (*CONTAINERS, OrderedDict, defaultdict)
+REFERENCES = (weakref.ref, ContextVar)
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _VALUES = (str, bytes, range, frozenset, PurePath, torch.device, torch.Size, numbers.Number)
 # What C code reads from these, when it calls them, no frame shows.
 LINKS: dict[type, tuple[str, ...]] = {
@@ -147,18 +151,25 @@ class State:
             for name in LINKS[kind]:
                 bound = "self" if name == "__self__" else None
                 self.entries(self.read(thing, places.ATTRIBUTE, name, bound), only=kind is partial)
-        elif kind is weakref.ref:
+        elif kind in REFERENCES:
             self.read(thing, places.REFERENT)
         elif issubclass(kind, type):
             if issubclass(thing, torch.autograd.Function):
                 for name in _FUNCTION_METHODS:
                     self.read(thing, places.INHERITED, name, f"{thing.__name__}.{name}")
-        elif _has_base(kind, "ndarray") or kind in (bytearray, array.array):
+        elif (
+            _has_base(kind, "ndarray")
+            or _has_base(kind, "_CData")
+            or kind in (bytearray, array.array)
+        ):
             self.read(thing, places.CONTENTS)
         elif _has_base(kind, "RandomState") or hasattr(kind, "bit_generator"):
             self.read(thing, places.DRAWS)
         elif kind is BuiltinMethodType or kind.__name__ == "method":
             self._meet_receiver(getattr(thing, "__self__", None), label)
+        elif issubclass(kind, _DICT_VIEWS):
+            for viewed in gc.get_referents(thing):
+                self._meet_receiver(viewed, label)
         elif hasattr(kind, "__next__") and not hasattr(kind, "fileno"):
             cure = "Call next() outside, and pass in what it gives."
             self.refusals.append(Untraceable(f"uses the iterator `{label}`", cure, self.where))

@@ -8,6 +8,7 @@ import gc
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
@@ -37,6 +38,7 @@ from gradgrad._trace.state import (
     CONTAINERS,
     MAPPINGS,
     PLAIN_CONTAINERS,
+    REFERENCES,
     Read,
     State,
     is_value,
@@ -250,7 +252,7 @@ class Watcher:
                 continue
             if kind == "item" and key is not None and _is_indexed_plainly(thing, key):
                 found = state.item(thing, key)
-            elif kind == "item" or isinstance(thing, CONTAINERS):
+            elif kind == "item" or isinstance(thing, CONTAINERS) or type(thing) in REFERENCES:
                 break
             elif isinstance(thing, Tensor):
                 if key not in own_attributes(thing):
@@ -296,6 +298,10 @@ class Watcher:
             kind = type(thing)
             if kind in PLAIN_CONTAINERS or kind.__module__.startswith("gradgrad."):
                 continue
+            if kind in REFERENCES:
+                pending.append(state.read(thing, places.REFERENT))
+            if kind is attrgetter:
+                self._loosen(scope, ".".join(thing.__reduce__()[1]).split("."))
             if kind in (MethodType, FunctionType):
                 pending += [
                     state.attribute(thing, n) for n in own_attributes(thing) if n in scope.loose
@@ -306,7 +312,7 @@ class Watcher:
             if every or scope.accesses.any_attribute or is_registered(kind):
                 pending += self._attributes(scope, thing, every)
             where = state.where
-            for name, line in scope.loose.items():
+            for name, line in [*scope.loose.items()]:
                 state.where = Location(scope.file, line)
                 optional = name in scope.accesses.optional and not isinstance(thing, ModuleType)
                 if not isinstance(thing, Tensor) or name in own_attributes(thing):

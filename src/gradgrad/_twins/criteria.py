@@ -21,6 +21,13 @@ def reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
+@twin_of(kernels.nn.mse_loss, forward_only=True)
+def mse_loss(input: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    """The forward rule of its backward kernel raises if the target has no tangent."""
+    dtype = undifferentiated(kernels.nn.mse_loss, input, target, reduction).dtype
+    return cast(reduced((widened(input) - widened(target)).square(), reduction), dtype)
+
+
 @twin_of(kernels.nn.multi_margin_loss)
 def multi_margin_loss(
     input: Tensor,
