@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -33,3 +34,17 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
         assert not failures, "\n".join(failures)
         assert list(outcomes) == list(SCENARIOS)
     assert statuses == [0, 0]
+
+
+def test_the_torchrun_example():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*launcher, "examples/data_parallel.py", "--steps=400"]
+    printed = subprocess.check_output(
+        command, cwd=ROOT, env=os.environ | LOOPBACK, text=True, timeout=300
+    )
+    *_, last_loss, spread = (float(line.split()[-1]) for line in printed.splitlines())
+    assert last_loss < 0.01
+    assert spread == 0
