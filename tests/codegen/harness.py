@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from gradgrad._codegen import native
 from gradgrad._codegen.lower.ops import Call
 from gradgrad._codegen.machine.target import host
 from gradgrad._codegen.native import Native
@@ -34,6 +35,18 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextmanager
+def poisoned_memory():
+    """New memory holds NaN, so that what is read before it is written cannot pass by luck."""
+    for memory, *_ in native._workspaces:
+        memory.fill_(255)
+    try:
+        torch.use_deterministic_algorithms(True, warn_only=True)  # It fills `torch.empty`.
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 class Compiled:
     """`fn(*args)`, and if that is a scalar, its gradient by each input that requires one."""
 
@@ -44,7 +57,7 @@ class Compiled:
         self.program = Native(self.graph, target)
 
     def __call__(self):
-        with torch.no_grad():
+        with torch.no_grad(), poisoned_memory():
             return self.program(self.inputs, self.sizes)
 
     def eager(self):

@@ -140,6 +140,16 @@ class RandomProgram:
             lambda x, *_: x.index_add(0, index, x.index_select(0, index).tanh()),
         ))  # fmt: skip
 
+    def mask(self, x, y):
+        axis, given = self._axis(x), torch.rand(x.shape[self._axis(x) :]) < 0.5
+        return self.random.choice((
+            lambda x, *_: x.masked_fill(given, 0.3),
+            lambda x, *_: x * (x.detach().amax(axis, keepdim=True) > 0.1),
+            lambda x, *_: x * (x > 0.1).flip(axis),
+            lambda x, *_: x * ((x > 0.1) * 2 - 1).flip(axis),
+            lambda x, *_: F.pad(x, (1, 2)),
+        ))  # fmt: skip
+
     def foreign(self, x, y):
         axis = self._axis(x)
         return self.random.choice((lambda x, *_: x.flip(axis), lambda x, *_: x.cumsum(axis).tanh()))
@@ -149,5 +159,5 @@ class RandomProgram:
 
     KINDS = (
         unary, unary, binary, binary, scale, linear, linear, linear, product, reduce, reduce,
-        slice, join, rearrange, index, foreign, derivative,
+        slice, join, rearrange, index, mask, foreign, derivative,
     )  # fmt: skip

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from gradgrad._codegen.lower.rules import RULES
 from gradgrad._codegen.prune import first_data_size
 from gradgrad._trace.refusal import Untraceable
-from tests.codegen.harness import Compiled
+from tests.codegen.harness import Compiled, narrower_targets
 
 aten = torch.ops.aten
 SPECIAL = [
@@ -180,3 +180,15 @@ def test_padding(ends):
         return F.pad(x, ends, value=0.5).sin().sum()
 
     assert not Compiled(padded, torch.randn(40, 5, 3, requires_grad=True)).check().left_to_pytorch
+
+
+@pytest.mark.parametrize("target", [None, *narrower_targets()], ids=lambda t: t and t.cpu)
+@pytest.mark.parametrize("other", [torch.bool, torch.int64, torch.float32], ids=str)
+def test_narrow_and_wide_dtypes_share_a_tile_of_any_size(other, target):
+    def mixed(x, given):
+        peaks = (x @ x.T).amax(-1) * given
+        return peaks > 3, (peaks > 3).to(other)
+
+    for rows in (12, 24, 70):
+        x, given = torch.randn(rows, 6).double(), torch.randint(2, (rows,)).to(other)
+        Compiled(mixed, x, given, target=target, dynamic=False).check()

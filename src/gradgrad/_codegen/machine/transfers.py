@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import gcd
 from operator import add
 from typing import ClassVar
 
@@ -41,7 +42,7 @@ class ContiguousTransfer(Kernel):
 
     def emit(self, call: Arguments) -> None:
         code, size = call.code, Type(self.element).itemsize
-        vector = Type(self.element, min(code.target.lanes(max(size, 4)), self.tile))
+        vector = Type(self.element, gcd(code.target.lanes(max(size, 4)), self.tile))
         first, rows = call.read(Register.FIRST_ROW), call.read(Register.ROWS)
 
         def move(cursors: Sequence[Cursor], lane: Int, masked: bool) -> None:
