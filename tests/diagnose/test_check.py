@@ -71,7 +71,10 @@ def test_leaves_everything_as_it_was(raises, device):
         with pytest.raises(KeyError, match="mine"):
             gg.check(loss, x)
     else:
-        assert "wrong_derivative" in [finding.kind for finding in gg.check(loss, x).findings]
+        kinds = {finding.kind for finding in gg.check(loss, x).findings}
+        assert (
+            "not_differentiable" if torch.__version__ >= "2.14" else "wrong_derivative"
+        ) in kinds
     torch.testing.assert_close(state_of(model, x), before, rtol=0, atol=0)
 
 

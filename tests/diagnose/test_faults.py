@@ -161,9 +161,16 @@ NAN = {
 }
 
 
+# PyTorch 2.14 raises on the first two, and has mended or removed the others.
+RAISES = ["instance_norm RRR", "batch_norm RRR"] * (torch.__version__ >= "2.14")
+if torch.__version__ >= "2.14":
+    del MISSING["cdist RR"], MISSING["pdist RR"], MISSING["cholesky F"]
+
+
 @pytest.mark.parametrize("name", SILENTLY_WRONG)
 def test_silently_wrong(name):
-    finding = only_finding(gg.check(loss_in(*SILENTLY_WRONG[name])), "wrong_derivative")
+    kind = "not_differentiable" if name in RAISES else "wrong_derivative"
+    finding = only_finding(gg.check(loss_in(*SILENTLY_WRONG[name])), kind)
     assert name.split()[0] in finding.message or name.startswith(("singular", "saved"))
 
 

@@ -18,7 +18,12 @@ from torch import nn
 
 PACKAGE = str(Path(find_spec("gradgrad").origin).parent)
 # PyTorch's C code looks these up, while a frame of gradgrad is the innermost.
-ASKED_BY_TORCH = ("linear", "find_torch_dispatch_rule", "_SingleLevelFunction")
+ASKED_BY_TORCH = (
+    "linear",
+    "find_torch_dispatch_rule",
+    "_SingleLevelFunction",
+    "_bind_default_args",
+)
 hidden, asked = set(), set()
 
 

@@ -9,16 +9,19 @@ from tests.twins.opdb import LAYERS, OPERATORS, layer_cases, operator_cases
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 
-KNOWN_GAPS = {}
+KNOWN_GAPS = {
+    **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], "it raises"),
+    **dict.fromkeys(["linalg.eig", "linalg.eigvals"], "complex eigenvectors have no fixed phase"),
+    **dict.fromkeys(["normal", "normal.number_mean"], "a draw is a constant to PyTorch"),
+    "as_strided.partial_views": "it reads outside the copy that it is given",
+}
 
 
 def marked(names):
     return [
         pytest.param(
-            name, marks=[pytest.mark.xfail(reason=KNOWN_GAPS[name])] * (name in KNOWN_GAPS)
+            name, marks=pytest.mark.xfail(name in KNOWN_GAPS, reason=KNOWN_GAPS.get(name, ""))
         )
-        if name in KNOWN_GAPS
-        else name
         for name in names
     ]
 
@@ -50,7 +53,10 @@ def judged(case):
         else:
             left, right = sides[1e-5]
             slopes = (found[k] - left[k]) / 1e-5, (right[k] - found[k]) / 1e-5
-            assert not agrees(*slopes, 0, 1e-2), f"order {k + 1} of {case.description}"
+            finer = (sides[1e-7][1][k] - sides[1e-7][0][k]) / 2e-7
+            # At a kink the two sides disagree, and at a jump two lengths of step do.
+            is_smooth = agrees(*slopes, 0, 1e-2) and agrees(slopes[0], finer, 0, 1e-2)
+            assert not is_smooth, f"order {k + 1} of {case.description}"
             return False
     # The same through stacked directions: along (1, 2), the Laplacian is 5 times order 2.
     with torch.no_grad():

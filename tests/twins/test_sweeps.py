@@ -94,7 +94,11 @@ def check_compiled(name):
     torch.testing.assert_close(step(compiled), expected, equal_nan=True)
 
 
-RUN_EAGERLY = set()
+# PyTorch's rules for these read data, or cannot run without it. docs/limits.md lists them.
+RUN_EAGERLY = {
+    *("nn.functional.ctc_loss", "_segment_reduce.lengths", "_segment_reduce.offsets"),
+    *("combinations", "index_reduce.prod", "scatter_reduce.prod", "linalg.lstsq"),
+}
 
 
 @pytest.mark.sweep

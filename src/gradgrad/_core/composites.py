@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from gradgrad._core.registry import FORWARD_ONLY, TWINS, registry_version
+from gradgrad._core.reverse import is_pushing_forward
 from gradgrad._torch.interception import in_forward_mode
 
 _HAND_OVERS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -43,7 +44,7 @@ def opened(function: FunctionType) -> Callable[..., Any]:
 
 def hides_twins(function: FunctionType) -> bool:
     """Whether the body of `function`, or of a helper beside it, names an operator with a twin."""
-    return _hides_twins(function, in_forward_mode(), registry_version())
+    return _hides_twins(function, in_forward_mode() or is_pushing_forward(), registry_version())
 
 
 @lru_cache(maxsize=1024)

@@ -96,6 +96,11 @@ NO_FORWARD_RULE = NO_RULE._replace(
     cure="Use `gg.jvp`, which needs only reverse mode. Or write the operator in other torch "
     "operations, and hand that to `gg.register(op, replacement)`.",
 )
+NO_THIRD_RULE = NO_RULE._replace(
+    pattern=r"(?P<what>\w+) does not support 3rd\+ order derivatives",
+    cause="PyTorch has no third derivative for `{what}`.",
+    cure="Run the forward pass inside `gg.higher_order()`.",
+)
 NO_BATCHING_RULE = NO_RULE._replace(
     pattern=r"Batching rule not implemented for (?P<what>[\w:]+)",
     cause="PyTorch cannot run `{what}` under `vmap`.",
@@ -119,6 +124,7 @@ _FAULTS = (
     NOT_TRACKED,
     NO_RULE,
     NO_FORWARD_RULE,
+    NO_THIRD_RULE,
     NO_BATCHING_RULE,
     ONCE,
     NUMPY,

@@ -17,7 +17,8 @@ from gradgrad._core.composites import hides_twins, opened
 from gradgrad._core.graph_errors import Translation
 from gradgrad._core.parallel.wrappers import wrappers_handled
 from gradgrad._core.patches import patched
-from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, TWINS
+from gradgrad._core.registry import ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
+from gradgrad._core.reverse import is_pushing_forward
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import (
     ATEN_TYPES,
@@ -80,7 +81,7 @@ def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 
 def _needs_twin(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if op in FORWARD_ONLY:
-        return carries_tangents()
+        return carries_tangents() or (op in KINKED and is_pushing_forward())
     return op in ALWAYS or may_be_differentiated((*args, *kwargs.values()))
 
 

@@ -21,6 +21,9 @@ ALWAYS: set[Any] = set()
 FORWARD_ONLY: set[Any] = set()
 """The operators that are right in reverse mode, whose twin runs only in forward mode."""
 
+KINKED: set[Any] = set()
+"""Those of them that `pushforward` needs too, as their reverse rule hides the kink from it."""
+
 BY_ATEN_NAME: dict[str, Any] = {}
 """The operators of `TWINS` that `torch.ops.aten` has too. Exported models call them there."""
 

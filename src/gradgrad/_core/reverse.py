@@ -5,6 +5,7 @@ batch norm. Inside a transform autograd cannot be called, and `torch.func.vjp` t
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from gradgrad._torch.functorch import layers, transforms_active
 from gradgrad._torch.pytree import map_tensors, split_tensors
+
+_pushing = ContextVar("pushing", default=False)
+is_pushing_forward = _pushing.get
 
 
 class Pullback:
@@ -103,7 +107,11 @@ def pushforward(
     attached = torch.is_grad_enabled()
     with torch.enable_grad():
         # Under `no_grad`, the primals' history is of no interest.
-        reverse = Pullback(f, primals if attached else settled(list(primals), attach=False))
+        pushing = _pushing.set(True)
+        try:
+            reverse = Pullback(f, primals if attached else settled(list(primals), attach=False))
+        finally:
+            _pushing.reset(pushing)
         moving = [y for y in reverse.outputs if is_differentiable(y)]
 
         def pull(*cotangents: Tensor) -> tuple[list[Tensor], None]:

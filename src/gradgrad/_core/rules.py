@@ -55,27 +55,6 @@ def symmetric_map(apply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return _Linear.apply(x, apply)
 
 
-class _Kink(Rule):
-    @staticmethod
-    def forward(step: Tensor) -> Tensor:
-        return torch.zeros_like(step)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
-        return None if cotangent is None else _kink_slope(cotangent, *ctx.saved_tensors)
-
-    jvp = nestable(lambda _, inputs, tangent: _kink_slope(tangent, *inputs))
-
-
-def _kink_slope(vector: Tensor, step: Tensor) -> Tensor:
-    return vector * symmetric_map(lambda x: x.masked_fill(x != 0, torch.nan), step)
-
-
-def kink(step: Tensor) -> Tensor:
-    """For a `step` of zeros: zeros, with no slope, and NaN for curvature wherever `step` moves."""
-    return _Kink.apply(step)
-
-
 def through_reverse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)`, with every derivative in any mode worked out in reverse mode alone."""
     tensors, rebuild_arguments = split_tensors((args, kwargs))

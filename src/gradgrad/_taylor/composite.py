@@ -115,7 +115,10 @@ def _group_norm(step: Step) -> tuple[Tensor, ...] | None:
     groups = x.flatten(1).unflatten(1, (step.saved.group, -1))
     mean = groups.mean(-1, keepdim=True)
     centred = groups - mean
-    scale = ((centred * centred).mean(-1, keepdim=True) + step.saved.eps).rsqrt()
+    variance = (centred * centred).mean(-1, keepdim=True)
+    # From PyTorch 2.14 the node keeps no `eps`. Its reciprocal deviation has that in it.
+    padded = step.saved.result2.detach().reshape(variance.shape).to(x.dtype) ** -2
+    scale = (variance - variance.detach() + padded).rsqrt()
     y = _scaled(step, (centred * scale).reshape(x.shape))
     return None if y is None else (y, mean.squeeze(-1), scale.squeeze(-1))[: len(step.results)]
 

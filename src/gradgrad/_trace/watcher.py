@@ -122,7 +122,7 @@ class Watcher:
         elif event == "c_call":
             if type(getattr(argument, "__self__", None)) is Generator:
                 self._stop(effects.of_generator(argument, self._recorder))
-            elif self._scopes.get(frame.f_code):
+            elif self._scopes.get(frame.f_code) and not self._serves_a_library(frame):
                 self._stop(effects.of_data_access(argument, self._recorder))
                 self._stop(effects.of_builtin(argument))
 
@@ -142,11 +142,11 @@ class Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         code, state = frame.f_code, self.state
-        if _is_aside(frame):
-            self._paused_in = frame
-            return
-        scope = self._scope(code)
+        scope = None if (is_aside := _is_aside(frame)) else self._scope(code)
         if scope is None or self._serves_a_library(frame):
+            # PyTorch's own log may end in the user's handlers.
+            if is_aside or frame.f_globals.get("__name__") == "logging":
+                self._paused_in = frame
             return
         self._stop(effects.of_frame(frame))
         variables = frame.f_locals
@@ -184,7 +184,9 @@ class Watcher:
         file, caller = frame.f_code.co_filename, frame.f_back
         if is_user_file(file) or is_torch_file(file):
             return False
-        return caller is None or not self._scopes.get(caller.f_code)
+        if caller is None or not self._scopes.get(caller.f_code):
+            return True
+        return self._serves_a_library(caller)
 
     def _find_method(self, receiver: Any, code: CodeType) -> None:
         """Python finds special methods, and those of `super()`, with no name in the bytecode."""
@@ -376,4 +378,10 @@ def _is_computed(owner: Any, found: Any) -> bool:
 def _is_aside(frame: FrameType) -> bool:
     """Whether `frame` does what needs no repeating: an import, a warning, introspection."""
     name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or ""
-    return name == "__del__" or module.partition(".")[0] in _ASIDE or "namedtuple_" in module
+    collecting = any(getattr(call, "__code__", None) is frame.f_code for call in gc.callbacks)
+    return (
+        collecting
+        or name == "__del__"
+        or module.partition(".")[0] in _ASIDE
+        or "namedtuple_" in module
+    )

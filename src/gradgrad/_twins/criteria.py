@@ -28,6 +28,14 @@ def mse_loss(input: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return cast(reduced((widened(input) - widened(target)).square(), reduction), dtype)
 
 
+@twin_of(kernels.nn.huber_loss, forward_only=True)
+def huber_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
+    dtype = undifferentiated(kernels.nn.huber_loss, input, target, reduction, delta).dtype
+    error = widened(input) - widened(target)
+    slope = error.clamp(-delta, delta)
+    return cast(reduced(slope * (error - slope / 2), reduction), dtype)
+
+
 @twin_of(kernels.nn.multi_margin_loss)
 def multi_margin_loss(
     input: Tensor,

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
-from gradgrad._core.rules import kink, through_reverse
+from gradgrad._core.registry import KINKED, twin_of
+from gradgrad._core.rules import through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.criteria import reduced
+from gradgrad._twins.kinks import kink
 from gradgrad._twins.precision import autocasts, cast, undifferentiated, widened
 
 # Past this many coordinates, the differences of many points take too much memory.
 _MOST_COORDINATES = 16
 # `cdist` multiplies matrices past this many rows, and that route has higher derivatives.
 _MOST_ROWS = 25
+
+
+KINKED.update((torch.linalg.vector_norm, torch.linalg.matrix_norm, torch.linalg.norm))
 
 
 def _norm(x: Tensor, p: float, dim: Any, keepdim: bool = False) -> Tensor:
@@ -39,7 +43,7 @@ def _norm(x: Tensor, p: float, dim: Any, keepdim: bool = False) -> Tensor:
     total = powers.sum(dim, keepdim=True)
     kinked = (total == 0) | (total.isinf() & (p < 0))
     away = total.masked_fill(kinked, 1) ** (1 / p)
-    norm = kink((x - x.detach()).where(kinked, 0)).sum(dim, keepdim=True).where(kinked, away)
+    norm = kink(x, kinked).sum(dim, keepdim=True).where(kinked, away)
     return norm if keepdim else norm.squeeze(dim)
 
 
@@ -65,6 +69,8 @@ def matrix_norm(
     dtype: Any = None,
 ) -> Any:
     if ord in (1, -1, math.inf, -math.inf):
+        if not carries_tangents():
+            return NotImplemented
         return through_reverse(torch.linalg.matrix_norm, input, ord, dim, keepdim, dtype=dtype)
     if ord != "fro" or len(dim) != 2:
         return NotImplemented
@@ -84,7 +90,7 @@ def norm(
     return vector_norm(input, ord, dim, keepdim, **options) if axes == 1 else NotImplemented
 
 
-@twin_of(torch.dist, Tensor.dist, forward_only=True)
+@twin_of(torch.dist, Tensor.dist)
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Any:
     return vector_norm(input - other, p)
 

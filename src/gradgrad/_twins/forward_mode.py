@@ -27,7 +27,7 @@ _BY_HOME = {
     (torch.linalg,): """
         slogdet solve solve_ex tensorsolve householder_product eig eigvals eigh eigvalsh vander
     """,
-    (kernels.nn,): "glu huber_loss soft_margin_loss",
+    (kernels.nn,): "glu soft_margin_loss",
 }
 
 for _homes, _names in _BY_HOME.items():
