@@ -19,7 +19,7 @@ def _nan_unless_zero(direction: Tensor) -> Tensor:
 
 def _slope_jvp(options: Any, inputs: Sequence[Tensor], by_vector: Any, by_step: Any, _: Any) -> Any:
     terms = [] if by_vector is None else [_Slope.apply(by_vector, inputs[1], *options)]
-    terms += [] if by_step is None else [_nan_unless_zero(by_step)]
+    terms += [] if by_step is None else [inputs[0] * _nan_unless_zero(by_step)]
     return sum(terms[1:], terms[0])
 
 

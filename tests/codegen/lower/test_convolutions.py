@@ -10,6 +10,9 @@ LAYERS = {
     (1, False): nn.Conv1d, (2, False): nn.Conv2d, (3, False): nn.Conv3d,
     (1, True): nn.ConvTranspose1d, (2, True): nn.ConvTranspose2d, (3, True): nn.ConvTranspose3d,
 }  # fmt: skip
+# In PyTorch 2.11 the second derivative of a convolution reads the size of the batch.
+FREE_BATCH = torch.__version__ >= "2.13"
+needs_a_free_batch = pytest.mark.xfail(not FREE_BATCH, reason="the batch size is fixed")
 
 
 def penalty(model):
@@ -34,7 +37,7 @@ def check_random_layer(seed):
         dilation=each_axis(1, 1, 1, 1, 2), bias=pick((True, False)), dtype=torch.float64,
     )  # fmt: skip
     x = torch.randn(35, channels[0], *each_axis(7, 8, 9), dtype=torch.float64, requires_grad=True)
-    Compiled(penalty(layer), x, dynamic=seed % 4 > 0).check()
+    Compiled(penalty(layer), x, dynamic=FREE_BATCH and seed % 4 > 0).check()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -48,6 +51,7 @@ def test_many_random_geometries(seed):
     check_random_layer(seed)
 
 
+@needs_a_free_batch
 def test_a_batch_of_small_images_is_native_and_a_single_one_is_not():
     model = nn.Sequential(nn.Conv2d(2, 8, 3, 2, 1), nn.SiLU(), nn.Flatten(), nn.Linear(128, 1))
     many, few = (torch.randn(n, 2, 8, 8, requires_grad=True) for n in (40, 2))
@@ -57,6 +61,7 @@ def test_a_batch_of_small_images_is_native_and_a_single_one_is_not():
     )
 
 
+@needs_a_free_batch
 def test_groups_and_channels_last_go_through_pytorch():
     model = nn.Sequential(nn.Conv2d(4, 8, 3, groups=2), nn.Tanh(), nn.Conv2d(8, 2, 1))
     model.to(memory_format=torch.channels_last)
