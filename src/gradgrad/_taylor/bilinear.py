@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Product, add
 from gradgrad._taylor.step import Step, rule
+from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
 
 
@@ -53,7 +54,14 @@ def _matrices(step: Step, first: int, names: tuple[str, str]) -> Any:
             return NotImplemented
     depth = a_value.shape[-1] if b_value is None else b_value.shape[-2]  # type: ignore[union-attr]
     a, b = _contractible(a, -1, depth), _contractible(b, -2, depth)
-    return step.algebra.multiply(a, b, a_value, b_value, torch.matmul)
+    return step.algebra.multiply(a, b, a_value, b_value, _matmul)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    # `matmul` folds the same way, but in PyTorch 2.11 that ties a trace to the number of rows.
+    if a.dim() > 2 and b.dim() == 2 and tracing():
+        return (a.flatten(0, -2) @ b).view(*a.shape[:-1], b.shape[1])
+    return a @ b
 
 
 def _contractible(jet: Jet, axis: int, length: int) -> Jet:
