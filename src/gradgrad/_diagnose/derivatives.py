@@ -29,6 +29,9 @@ def check_derivatives(f: Callable[..., Any], args: Any, order: int = 3) -> None:
     if order < 1:
         raise ValueError(f"order must be at least 1, not {order}")
     with torch.inference_mode(False), higher_order():
+        owner = getattr(f, "__self__", None)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            f = getattr(owner, f.__name__)  # Only inside the block does `apply` suit `torch.func`.
         curve = curve_through(f, tuple(args) if isinstance(args, tuple | list) else (args,))
         for verdict in judge(curve, every_mix(order)):
             if verdict.status != "right":
