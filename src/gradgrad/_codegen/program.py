@@ -6,6 +6,12 @@ from typing import Protocol
 import torch
 
 
+class Fresh(list[torch.Tensor]):
+    """Results that a caller need not check: each is new, no view, and laid out as traced."""
+
+    __slots__ = ()
+
+
 class Program(Protocol):
     """A graph, ready to run. Call it with autograd and autocast off; it changes no input."""
 

@@ -42,7 +42,7 @@ class Source:
         return Code(f"{self.name_of(op)}({', '.join([*map(self.text, args), *named])})")
 
     def function(self, parameters: str) -> Callable[..., Any]:
-        """The lines as a function. One of `parameters` must be `sizes`."""
+        """The lines as a function. The first line reads the parameter `sizes`."""
         body = "".join(f"    {line}\n" for line in self.lines)
         exec(compile(f"def run({parameters}):\n{body}", "<frozen gradgrad>", "exec"), self._globals)
         return self._globals.pop("run")

@@ -61,7 +61,7 @@ class CompiledFunction:
         if not function_mode_count():
             settings = _settings()
             trace, found = self._find(arguments, settings)
-            if found and not trace.has_objections:
+            if found and not (trace.has_objections and trace.objection(found[0])):
                 return trace(*found)
             return self._call(arguments, settings)
         # Another mode has to see each operator. These two only decide which operators run.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._codegen.graph import Graph
-from gradgrad._codegen.program import Program
+from gradgrad._codegen.program import Fresh, Program
 from gradgrad._codegen.replay import Replay
 from gradgrad._codegen.source import Source
 from gradgrad._compile.exclusive import exclusively
@@ -85,7 +85,10 @@ class Step:
         if autocast_is_on():
             with without_autocast():
                 return self.run(inputs, sizes)
-        results = list(self.program(inputs, sizes))
+        results = self.program(inputs, sizes)
+        if type(results) is Fresh:
+            return results
+        results = list(results)
         taken = {*map(storage_id, inputs), *self._constants}
         for index, result in enumerate(results):
             memory = storage_id(result)

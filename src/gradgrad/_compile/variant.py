@@ -2,19 +2,19 @@
 
 import enum
 from collections.abc import Callable
-from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradgrad._codegen.source import Code, Source
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build, Step
 from gradgrad._core.parallel.replicas import announce
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.symbolic import SYMBOLIC
-from gradgrad._torch.tracing import set_grad_enabled, storage_id, version
+from gradgrad._torch.tracing import has_hooks_or_history, set_grad_enabled, storage_id, version
 from gradgrad._trace.calls import entangled, entanglement, history
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.run import Run
@@ -107,22 +107,32 @@ class Variant:
 
     def _builder(self, run: Run, result: Any) -> Callable[[list[Tensor]], Any]:
         """A function from a call's tensors to a structure like `result`."""
+        source = Source({})
+        source.lines = [f"return {self._spelled(run, result, source)}"]
+        return source.function("tensors")
+
+    def _spelled(self, run: Run, result: Any, source: Source) -> Code:
         if isinstance(result, Tensor):
-            return itemgetter(self._position(run, result))
+            return Code(f"tensors[{self._position(run, result)}]")
         if isinstance(result, torch.Size):
             result = torch.Size(map(int, result))
         elif isinstance(result, SYMBOLIC):
             result = dict(zip(SYMBOLIC, (int, float, bool), strict=True))[type(result)](result)
         elif (apart := taken_apart(result)) is not None:
-            parts, rebuild = [self._builder(run, part) for part in apart[0]], apart[1]
-            return lambda tensors: rebuild([part(tensors) for part in parts])
+            parts = [self._spelled(run, part, source) for part in apart[0]]
+            if type(result) is dict:
+                pairs = zip(map(source.name_of, result), parts, strict=True)
+                return Code(f"{{{', '.join(map(':'.join, pairs))}}}")
+            if type(result) in (tuple, list):
+                return source.text(type(result)(parts))
+            return source.call(apart[1], [parts], {})
         shared = type(result) is FunctionType and id(result) in run.state.known
         if not (is_value(result) or isinstance(result, _CONSTANTS) or shared):
             raise Untraceable(
                 f"returns a {type(result).__name__}",
                 "Return tensors and numbers, in tuples, lists, dicts or dataclasses.",
             )
-        return lambda tensors: result
+        return source.name_of(result)
 
     def _position(self, run: Run, tensor: Tensor) -> int:
         """Where a call's tensors hold `tensor`. Inputs that are returned count from the end."""
@@ -144,7 +154,8 @@ class Variant:
     def objection(self, inputs: list[Tensor]) -> Untraceable | None:
         """Why this trace does not serve for `inputs`, though its guard holds."""
         inputs = inputs[: self._inputs]
-        if self._targets and entangled([inputs[i] for i in self._targets], inputs):
+        suspect = self._targets and has_hooks_or_history(inputs)
+        if suspect and entangled([inputs[i] for i in self._targets], inputs):
             return entanglement()
         if self._writes:
             memories = [*map(storage_id, inputs)]

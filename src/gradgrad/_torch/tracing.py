@@ -71,6 +71,13 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_hooks_or_history(tensors: Sequence[Tensor]) -> bool:
+    for tensor in tensors:  # noqa: SIM110  (a generator would cost as much again)
+        if tensor._backward_hooks or not tensor.is_leaf:
+            return True
+    return False
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` is a wrapper of `torch.func`, or of `is_grads_batched=True`."""
     return _is_legacy_batched(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)

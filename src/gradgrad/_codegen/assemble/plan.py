@@ -18,7 +18,7 @@ from gradgrad._codegen.lower.ops import Source as Given
 from gradgrad._codegen.machine import jit
 from gradgrad._codegen.machine.control import CALL, Driver
 from gradgrad._codegen.machine.target import Target, openmp
-from gradgrad._codegen.program import Program
+from gradgrad._codegen.program import Fresh, Program
 from gradgrad._codegen.replay import call_line
 from gradgrad._codegen.schedule.layout import Schedule, Stage
 from gradgrad._codegen.schedule.steps import touched
@@ -121,7 +121,10 @@ class _Writer:
                         if self.last_use[op] == i and op not in returned:
                             self.tensors.release(op)
         results = [self.tensors.shown(view, value, in_order=True) for view, value in outputs]
-        self.source.lines.append(f"return {self.source.text(results)}")
+        made = {self.tensors.name(op) for op in held}
+        is_fresh = made.issuperset(results) and len(set(results)) == len(results)
+        text = self.source.call(Fresh, [results], {}) if is_fresh else self.source.text(results)
+        self.source.lines.append(f"return {text}")
 
     def _place(self) -> Size:
         """Find a home for all that outlives its region. Gives the size of the workspace."""

@@ -1,7 +1,7 @@
 """The tensors that PyTorch holds for a plan, and the Python source that makes and views them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,10 @@ from gradgrad._codegen.lower.builder import source_view
 from gradgrad._codegen.lower.ops import Number, Op, Read
 from gradgrad._codegen.lower.ops import Source as Given
 from gradgrad._codegen.lower.views import View
+from gradgrad._codegen.sizes import product
 from gradgrad._codegen.source import Code, Source
+
+_SMALL = 4096
 
 
 class Surprise(Exception):
@@ -83,13 +86,17 @@ class Tensors:
                 self._dense[op], (_, view, order) = self.name(op), self.held[op]
                 shape = view.shape if view else op.shape
                 _, strides = laid_out(shape, order if view else range(len(shape)), 1)
-                made = source.call(
-                    torch.empty_strided,
-                    (shape, strides),
-                    {"dtype": op.dtype, "device": torch.device("cpu")},
-                )
+                made = self._empty(shape, strides, op.dtype)
             source.lines.append(f"{self._dense[op]} = {made}")
         return self._dense[op]
+
+    def _empty(self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> Code:
+        options: dict[str, Any] = {"dtype": dtype, "device": torch.device("cpu")}
+        if isinstance(count := product(shape), int) and count <= _SMALL:
+            # PyTorch takes longer to read these arguments than to make the tensor.
+            model = torch.empty_strided(shape, strides, **options)
+            return self.source.call(torch.empty_like, [model], {})
+        return self.source.call(torch.empty_strided, (shape, strides), options)
 
     def release(self, op: Op) -> None:
         names = {self.names.get(op), self._dense.get(op)}
