@@ -36,7 +36,7 @@ def parse(arguments):
     add("--threads", type=int, default=cores)
     add("--rounds", type=int, default=5, help="turns for each contender")
     add("--seconds", type=float, default=0.15, help="length of a turn")
-    add("--limit", type=float, default=120, help="CPU seconds that a compile may take")
+    add("--limit", type=float, default=150, help="CPU seconds that a compile may take")
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results")
     add("--caches", type=Path, default=Path("out/bench/caches"), help="the peers' compile caches")
     options = parser.parse_args(arguments)

@@ -18,11 +18,12 @@ class Contender(NamedTuple):
         return self.package != "gradgrad"
 
 
+# Under `torch.compile`, the forms that nest forward mode raise an error about zero tensors.
 FUNCTIONAL_FORMS = {
-    "burgers": ["reverse", "forward"],
+    "burgers": ["reverse"],
     "navier_stokes": ["reverse"],
     "kuramoto": ["reverse"],
-    "poisson": ["Hessian trace"],
+    "poisson": ["Hessian trace in reverse"],
     "r1_conv": ["convolutions"],
 }
 

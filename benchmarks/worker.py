@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -129,6 +130,8 @@ def megabytes():
 
     with suppress(OSError, AttributeError):
         _step.reset()
+        # gradgrad keeps its workspace between steps, which would pass for the process at rest.
+        getattr(sys.modules.get("gradgrad._codegen.native"), "_workspaces", []).clear()
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the compiler's peak.

@@ -129,6 +129,12 @@ def navier_stokes_reverse(lib, w, x):
     return momentum(psi, pressure[:, 0], pressure[:, 1])
 
 
+def hessian_trace_in_reverse(lib, w, x):
+    _, pull = lib.vjp(lib.grad(lambda x: mlp(lib, w, x, lib.tanh).sum()), x)
+    diagonal = lib.vmap(lambda direction: pull(lib.zeros_like(x) + direction)[0] @ direction)
+    return diagonal(lib.eye(x.shape[1])).sum(0)
+
+
 def hessian_trace(lib, w, x):
     slope = lib.grad(lambda x: mlp(lib, w, x, lib.tanh).sum())
 

@@ -1,6 +1,7 @@
 """The two routes by which PyTorch alone compiles a whole step."""
 
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 
 import torch
@@ -20,7 +21,7 @@ def fold(step, state, xs, unroll):
 
 
 LIB = SimpleNamespace(
-    **{name: getattr(torch.func, name) for name in ("grad", "jvp", "vmap")},
+    **{name: getattr(torch.func, name) for name in ("grad", "jvp", "vjp", "vmap")},
     **{name: getattr(torch, name) for name in ("abs", "exp", "rsqrt", "sigmoid", "sqrt", "tanh")},
     **{name: getattr(torch, name) for name in ("eye", "linspace", "zeros", "zeros_like")},
     **{name: getattr(F, name) for name in ("gelu", "leaky_relu", "relu", "silu", "softmax")},
@@ -34,8 +35,7 @@ LIB = SimpleNamespace(
 
 OPTIONS = {
     "reverse": {"by": pure.reverse},
-    "forward": {"by": pure.forward},
-    "Hessian trace": {"by": pure.hessian_trace},
+    "Hessian trace in reverse": {"by": pure.hessian_trace_in_reverse},
     "convolutions": {"convolve": lambda x, weight, bias: F.conv2d(x, weight, bias, 2, 1)},
     "": {},
 }
@@ -70,9 +70,14 @@ def traced(name, workload, form, cache):
         return [result.detach() for result in (value, *gradients)]
 
     saved = cache / "inductor" / f"{name}.artifact"
-    if saved.exists():
-        compiled = CompiledArtifact.load(path=str(saved))
-    else:
+    compiled = None
+    # A graph with a constant tensor loads, but then cannot be called. It is traced again.
+    with suppress(ValueError):
+        if saved.exists():
+            loaded = CompiledArtifact.load(path=str(saved))
+            loaded(*inputs)
+            compiled = loaded
+    if compiled is None:
         with sdpa_kernel(SDPBackend.MATH):
             graph = make_fx(whole)(*inputs)
         with torch.no_grad():
