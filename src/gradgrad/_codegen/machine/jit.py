@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from gradgrad._codegen.machine import cache as disk
 from gradgrad._codegen.machine.code import Code
-from gradgrad._codegen.machine.maths import library_symbols
+from gradgrad._codegen.machine.library import scalar_symbols, vector_symbols
 from gradgrad._codegen.machine.target import Target, symbol
 
 
@@ -42,7 +42,7 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine(target: Target) -> Any:
-    for name in library_symbols(target):
+    for name in scalar_symbols() + vector_symbols(target.vector_bytes):
         if address := symbol(name):
             llvm.add_symbol(name, address)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))

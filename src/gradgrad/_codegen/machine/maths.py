@@ -11,7 +11,12 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from gradgrad._codegen.machine.code import Reg, Type, joined
-from gradgrad._codegen.machine.target import Target
+from gradgrad._codegen.machine.library import (
+    SCALAR_FUNCTIONS,
+    VECTOR_FUNCTIONS,
+    scalar_symbol,
+    vector_symbol,
+)
 
 
 class _Format(NamedTuple):
@@ -112,31 +117,17 @@ def _log1p(x: Reg) -> Reg:
     return _log(rounded, (x - (rounded - 1)) / rounded).intrinsic("copysign", x)
 
 
-def _symbol(name: str, kind: Type) -> str:
-    if kind.lanes:
-        return f"Sleef_{name}{kind.element[0]}{kind.lanes}_{_ACCURACY.get(name, 'u10')}"
-    return name + "f" * (kind.element == "float")
-
-
-def library_symbols(target: Target) -> list[str]:
-    """Every outside function that `FUNCTIONS` may call."""
-    numbers = [Type(element) for element in _FORMATS]
-    vectors = [Type(number.element, target.lanes(number.itemsize)) for number in numbers]
-    return [_symbol(name, kind) for name in LIBRARY for kind in numbers + vectors]
-
-
 def _library(name: str, *arguments: Reg) -> Reg:
     code, kind = arguments[0].code, arguments[0].type
     lanes = code.target.lanes(kind.itemsize)
-    if code.target.has_vector_library and kind.lanes % lanes == 0:
+    if code.target.has_vector_library and name in VECTOR_FUNCTIONS and kind.lanes % lanes == 0:
+        function = vector_symbol(name, kind.element, code.target.vector_bytes)
         pieces = zip(*(argument.pieces(lanes) for argument in arguments), strict=True)
-        return joined(
-            [code.call(piece[0].type, _symbol(name, piece[0].type), piece) for piece in pieces]
-        )
-    number = Type(kind.element)
+        return joined([code.call(piece[0].type, function, piece) for piece in pieces])
+    number, function = Type(kind.element), scalar_symbol(name, kind.element)
 
     def one_lane(lane: Reg, result: Reg) -> list[Reg]:
-        value = code.call(number, _symbol(name, number), [a.lane(lane) for a in arguments])
+        value = code.call(number, function, [a.lane(lane) for a in arguments])
         return [result.with_lane(lane, value)]
 
     return code.loop(kind.lanes, one_lane, arguments[:1])[0]
@@ -157,27 +148,6 @@ def cast(x: Reg, to: Type) -> Reg:
         return x.convert("fpext" if to.itemsize > x.type.itemsize else "fptrunc", to)
     return x.convert("sitofp", to)
 
-
-_ACCURACY = {"erfc": "u15", "sin": "u35", "cos": "u35"}
-LIBRARY = [
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "atan2",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "erf",
-    "erfc",
-    "pow",
-    "log2",
-    "log10",
-]
 
 FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "add": lambda *terms: reduce(operator.add, terms),
@@ -203,5 +173,5 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,
-    **{name: partial(_library, name) for name in LIBRARY},
+    **{name: partial(_library, name) for name in (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS)},
 }

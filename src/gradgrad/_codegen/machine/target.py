@@ -2,12 +2,14 @@
 
 import ctypes
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 import torch
+
+from gradgrad._codegen.machine.library import vector_symbols
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,11 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    triple = llvm.get_process_triple()
-    has_library = triple.startswith("x86_64") and symbol("Sleef_sinf4_u10") is not None
-    return Target(triple, llvm.get_host_cpu_name(), features, has_library, _own_cache())
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    # A build of PyTorch exports SLEEF for some vector widths and not for others.
+    names = vector_symbols(target.vector_bytes)
+    has_library = target.triple.startswith("x86_64") and all(map(symbol, names))
+    return replace(target, has_vector_library=has_library, cache_bytes=_own_cache())
 
 
 def _own_cache() -> int:
