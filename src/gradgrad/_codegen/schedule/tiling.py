@@ -99,6 +99,15 @@ def stays_in_tile(op: Op, read: Read, tilings: Mapping[Op, Tiling]) -> bool:
     return operand_tiling(op, tilings[op], read) == theirs
 
 
+def _is_batch_of_products(op: Op) -> bool:
+    """Whether some axis picks a different matrix from each factor, as attention heads do."""
+    if not (isinstance(op, Reduce) and op.is_product):
+        return False
+    left, right = op.reads
+    kinds = {(left.moves(axis), right.moves(axis)) for axis in range(len(op.shape))}
+    return kinds >= {(True, True), (True, False), (False, True)}
+
+
 def _fits(op: Op, tiling: Tiling) -> bool:
     kept = len(op.space) - len(op.summed)
     summed_rows = [axis >= kept for axis in tiling.rows]
@@ -205,12 +214,13 @@ class _Chooser:
         groups, rows = map(size, counts(seed, trial[seed]))
         crossings = set()
         saved = 0
+        # A large tile is a fault only where groups offer a small one without cutting the region.
+        could_be_grouped = any(map(_is_batch_of_products, trial))
         for op, tiling in trial.items():
             if not accumulates(op, tiling):
                 elements = size(*op.shape)
-                saved += elements * (
-                    _SAVED if elements <= _CACHED_FEATURES * groups * rows else _COPIED
-                )
+                is_large = elements > _CACHED_FEATURES * groups * rows
+                saved += elements * (_COPIED if is_large and could_be_grouped else _SAVED)
                 if not all(user in trial for user in self.users[op]):
                     crossings.add((op, tiling.rows[-1] == len(op.shape) - 1))
             for read in op.reads:
