@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from gradgrad._codegen.graph import Graph, Node, Size
 from gradgrad._codegen.lower.lowering import Lowered, lower
-from gradgrad._codegen.lower.ops import Call, Op, Read, live_ops, users_of
+from gradgrad._codegen.lower.ops import Call, Carry, Op, Read, live_ops, users_of
 from gradgrad._codegen.lower.sums import gather_sums
 from gradgrad._codegen.machine.target import Target
 from gradgrad._codegen.schedule.boundaries import (
@@ -25,12 +25,14 @@ from gradgrad._codegen.schedule.tiling import (
     Tiling,
     accumulates,
     choose_tilings,
+    follows_rows,
     stays_in_tile,
     work_of,
 )
 from gradgrad._codegen.sizes import Estimate
 
 _FIRST_CACHE = 24 << 10  # what a tile without products may fill of the fastest cache
+_CACHE_LINE = 64
 _TILE_OVERHEAD = 1.0  # in vectors of rows: weights loaded, sums added up, kernels called
 _CACHE_MISSES = 3.0  # the slowdown of elementwise work on a tile that outgrows the cache
 _PRODUCT_VECTORS = {32: 4, 16: 3}  # of rows that a product holds at once, by register count
@@ -129,6 +131,23 @@ def _bytes_for_each_row(stage: Stage, schedule: Schedule) -> int:
     return max(accumulate(changes))
 
 
+def _stores_more_than_it_reuses(
+    ops: Sequence[Op], products: Sequence[Op], least_bytes: int, schedule: Schedule, target: Target
+) -> bool:
+    """Whether a time loop's history outgrows the cache while its weights stay there.
+
+    A wider tile then saves few loads of weights, and sends the history further from the core.
+    """
+    if least_bytes <= target.cache_bytes or not any(isinstance(op, Carry) for op in ops):
+        return False
+    return all(
+        schedule.estimate(*read.base.shape) * op.dtype.itemsize <= target.cache_bytes // 4
+        for op in products
+        for read in op.reads
+        if not follows_rows(read, schedule.tilings[op])
+    )
+
+
 def _choose_tile(stages: Sequence[Stage], schedule: Schedule, target: Target, threads: int) -> None:
     """Regions over the same rows share a tile size, so that they can hand tiles on."""
     estimate = schedule.estimate
@@ -146,6 +165,8 @@ def _choose_tile(stages: Sequence[Stage], schedule: Schedule, target: Target, th
             target.lanes(max(op.dtype.itemsize for op in products))
             * _PRODUCT_VECTORS[target.registers]
         )
+        if _stores_more_than_it_reuses(ops, products, footprint * lanes, schedule, target):
+            widest = lanes * _CACHE_LINE // target.vector_bytes
         tiles = list(range(lanes, widest + 1, lanes))
     else:
         tiles = [lanes << i for i in range(7) if i < 3 or footprint * (lanes << i) <= _FIRST_CACHE]
