@@ -8,14 +8,13 @@ its weight gradients are compared with those of the nested code.
 
 import argparse
 import multiprocessing
-import resource
 import statistics
-import sys
 import time
 
 import torch
 
 import gradgrad as gg
+from benchmarks.memory import peak
 from benchmarks.rewritten import REWRITTEN
 from benchmarks.workloads import WORKLOADS, d, mlp
 
@@ -166,19 +165,12 @@ def uncompiled(seconds):
     )
 
 
-def peak_megabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
-
-
 def growth(points):
     """How far one compiled step on this many points raises the peak memory of a warm process."""
     workload = WORKLOADS["burgers"]()
     loss = gg.compile(REWRITTEN["burgers"](workload), strict=True)
     loss(*workload.args).backward()
-    before = peak_megabytes()
-    loss(torch.rand(points, 2)).backward()
-    return peak_megabytes() - before
+    return peak(lambda: loss(torch.rand(points, 2)).backward())["step"]
 
 
 def memory(seconds):

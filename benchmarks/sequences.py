@@ -5,9 +5,7 @@
 
 import argparse
 import multiprocessing
-import resource
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -16,6 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradgrad as gg
+from benchmarks.memory import peak
 from benchmarks.workloads import WORKLOADS, mlp, penalised
 
 
@@ -62,18 +61,13 @@ def length():
         print(f"length {steps:5}{step:9.1f} ms{1e3 * step / steps:8.0f} µs a time step")
 
 
-def peak_megabytes():
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
-
-
 def _cost(make, options, small, large):
     torch.manual_seed(0)
     loss, make_input = make(*options)
     seconds(loss, make_input(small))
-    before = peak_megabytes()
-    taken = seconds(loss, make_input(large))
-    return f"{peak_megabytes() - before:7.0f} MB{taken:7.1f} s"
+    start = time.perf_counter()
+    added = peak(lambda: loss(make_input(large)).backward())["step"]
+    return f"{added:7.0f} MB{time.perf_counter() - start:7.1f} s"
 
 
 def cost(make, options, small, large):

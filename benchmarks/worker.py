@@ -1,21 +1,17 @@
 """A process for one contender, stopped between its turns so that its idle threads slow nobody."""
 
-import ctypes
-import gc
 import multiprocessing
 import os
 import pkgutil
-import re
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from benchmarks import memory
 from benchmarks.reference import make
 
 _processes = multiprocessing.get_context("forkserver")
@@ -123,19 +119,7 @@ def step_times(seconds):
 
 
 def megabytes():
-    """The process's peak during a step, and how far that is above its rest. Only Linux can say."""
-
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     with suppress(OSError, AttributeError):
         _step.reset()
-        # gradgrad keeps its workspace between steps, which would pass for the process at rest.
-        getattr(sys.modules.get("gradgrad._codegen.native"), "_workspaces", []).clear()
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the compiler's peak.
-        rest = status("VmRSS")
-        _step.run()
-        return {"process": status("VmHWM"), "step": max(0, status("VmHWM") - rest)}
+        return memory.peak(_step.run)
     return None
