@@ -324,3 +324,16 @@ def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=rf"test_pointwise.py:\d+: .*{message}"):
         call(points(4, 3))
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("rows", [3_000, 5_000])
+def test_many_rows_take_their_directions_a_few_at_a_time(rows):
+    weight = torch.randn(5, 5, dtype=torch.float64, requires_grad=True)
+    x = torch.randn(rows, 5, dtype=torch.float64)
+    exact = (x @ weight.T).cos()[:, :, None] * weight
+    found = gg.jacobian(lambda x: (x @ weight.T).sin())(x)
+    torch.testing.assert_close(found, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(j.sum(), weight) for j in (found, exact)))
+    torch.testing.assert_close(gg.jacobian(lambda x: x @ weight.T)(x), weight.expand(rows, 5, 5))
+    torch.testing.assert_close(gg.divergence(lambda x: 2 * x)(x), torch.full_like(x[:, 0], 10))
+    assert not gg.jacobian(torch.floor)(x).any()

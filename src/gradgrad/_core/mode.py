@@ -6,7 +6,7 @@ The function mode entered last sees a call first. So `with other_mode, higher_or
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -28,6 +28,7 @@ from gradgrad._torch.interception import (
     function_modes,
     in_dispatch_mode,
     in_forward_mode,
+    without_innermost_mode,
 )
 
 
@@ -39,6 +40,7 @@ class _Expanding(threading.local):
 
 
 _expanding = _Expanding()
+_MAY_HIDE_TWINS = ATEN_TYPES | {FunctionType}
 
 
 class _TwinMode(TorchFunctionMode):
@@ -50,6 +52,8 @@ class _TwinMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func not in TWINS and type(func) not in _MAY_HIDE_TWINS:
+            return func(*args, **kwargs)
         op = func
         if type(func) in ATEN_TYPES and func not in TWINS:
             op = BY_ATEN_NAME.get(aten_name(func) or "", func)
@@ -121,6 +125,12 @@ def higher_order() -> Iterator[None]:
         else:
             with wrappers_handled(), patched(), _TwinMode():
                 yield
+
+
+def without_twins() -> AbstractContextManager[Any]:
+    """Spares calls that need no twin the cost of the mode, if it is the first to see them."""
+    modes = function_modes()
+    return without_innermost_mode() if modes and is_twin_mode(modes[-1]) else nullcontext()
 
 
 def is_twin_mode(mode: TorchFunctionMode) -> bool:

@@ -7,7 +7,6 @@ the calls of threads that are not.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from inspect import getattr_static
 from typing import Any, NamedTuple
 
 Wrap = Callable[[Any], Any]
@@ -24,6 +23,8 @@ _lock = threading.Lock()
 _blocks: set[object] = set()
 # What each owner held under each name, or None where it inherited it.
 _originals: dict[_Patch, Any] = {}
+# Each wrapper is kept with what it wraps, which another library may replace between blocks.
+_wrappers: dict[_Patch, tuple[Any, Any]] = {}
 
 
 def patch(owner: type | None, name: str, wrap: Wrap) -> None:
@@ -40,15 +41,25 @@ def patched() -> Iterator[None]:
             _blocks.add(block)
             for entry in _PATCHES:
                 if entry not in _originals:
-                    owner, name, wrap = entry
-                    _originals[entry] = vars(owner).get(name)
-                    setattr(owner, name, wrap(getattr_static(owner, name)))
+                    own = _originals[entry] = vars(entry.owner).get(entry.name)
+                    setattr(entry.owner, entry.name, _wrapper(entry, own))
         yield
     finally:
         with _lock:
             _blocks.discard(block)
             if not _blocks:
                 _restore()
+
+
+def _wrapper(entry: _Patch, own: Any) -> Any:
+    original = own if own is not None else _inherited(entry.owner, entry.name)
+    if entry not in _wrappers or _wrappers[entry][0] is not original:
+        _wrappers[entry] = original, entry.wrap(original)
+    return _wrappers[entry][1]
+
+
+def _inherited(owner: type, name: str) -> Any:
+    return next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
 
 
 def _restore() -> None:

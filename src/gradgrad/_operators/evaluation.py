@@ -9,12 +9,12 @@ from torch import Tensor
 
 from gradgrad._core.boundary import run_operator
 from gradgrad._core.location import user_location
+from gradgrad._core.mode import without_twins
 from gradgrad._core.rerooting import RefuseRerooting
 from gradgrad._core.reverse import Pullback, pull_back
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate
-from gradgrad._torch.interception import without_innermost_mode
 
 Result = TypeVar("Result")
 
@@ -30,8 +30,7 @@ class Evaluation:
 
     def forward(self, channels: Channels, seeds: Sequence[Jet], ys: Sequence[Tensor]) -> list[Jet]:
         """The jets of `ys`, from a jet for each input."""
-        # The rules need no twins, and every call through their mode costs time.
-        with without_innermost_mode(), torch.set_grad_enabled(self.attached):
+        with torch.set_grad_enabled(self.attached):
             return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
 
     def reverse(self, y: Tensor, cotangent: Tensor) -> list[Tensor | None]:
@@ -58,7 +57,8 @@ def differentiate(
             rows = RowCheck(f, copies)
             with unrolled(), RefuseRerooting(copies):
                 output = rows.evaluate()
-            return (), derive(Evaluation(inputs, output, rows, attached))
+            with without_twins():
+                return (), derive(Evaluation(inputs, output, rows, attached))
 
         return Pullback(evaluate, inputs).aux
 

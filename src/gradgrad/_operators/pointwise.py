@@ -270,7 +270,12 @@ def _along(at: Evaluation, seed: Jet, y: Tensor) -> Tensor | None:
     """The slope of `y` along each of a stack of directions, or None if it is zero."""
     stacks = list(seed.values())
     if stacks and not tracing():  # A compiled step keeps to the cache by itself.
-        stacks = list(stacks[0].split(max(_ROWS_AT_ONCE // max(y.shape[0], 1), 1)))
+        if (at_once := _ROWS_AT_ONCE // max(y.shape[0], 1)) <= 1:
+            # A stack of one would cost the backward pass a sum for each broadcast.
+            line = _along_a_line(1).channels
+            jets = [at.forward(line, [{0: direction}], [y])[0] for direction in stacks[0]]
+            return torch.stack([jet[0] for jet in jets]) if jets[0] else None
+        stacks = list(stacks[0].split(at_once))
     jets = [at.forward(SLOPES, [{0: stack}], [y])[0] for stack in stacks]
     if not jets or not jets[0]:
         return None

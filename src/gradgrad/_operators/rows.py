@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._core.location import user_location
+from gradgrad._core.mode import higher_order
 from gradgrad._core.reverse import pull_back
 from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
 from gradgrad._torch.functorch import tracing, unwrapped
@@ -87,7 +88,7 @@ class RowCheck:
         """Evaluate again, this time noting where each node is made."""
         place = next((i for i, t in enumerate(tensors_in(self._output)) if t is y), 0)
         origins = _Origins(restores_buffers=True)
-        with torch.enable_grad(), origins:
+        with higher_order(), torch.enable_grad(), origins:
             xs = [x.clone() for x in self._xs]
             root = get_gradient_edge(xs[index])
             again = tensors_in(self._f(*xs))[place]

@@ -30,6 +30,8 @@ __all__ = [
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if type(tree) in (tuple, list) and all(isinstance(item, Tensor) for item in tree):
+        return list(tree)
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -47,6 +49,8 @@ def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
     """The tensors of `tree`, and a function that rebuilds it around others in their places."""
     if isinstance(tree, Tensor):
         return [tree], lambda replacements: next(iter(replacements))
+    if type(tree) is tuple and not tree:
+        return [], lambda replacements: ()
     leaves, spec = tree_flatten(tree)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     # The closure must not keep the original tensors, and so their graphs, alive.
