@@ -18,6 +18,7 @@ import gradgrad as gg
 
 INNER_RATE = 0.01
 PAPER = {1: 0.67, 5: 0.38, 10: 0.35}  # Its 5-shot errors, by the number of inner steps.
+DIVERGED = 100  # Predicting zero gives an error of about 4.
 GRID = torch.linspace(-5, 5, 100)[:, None]
 
 
@@ -82,9 +83,12 @@ def main(steps=70_000, inner_steps=1, test_tasks=600, out="out"):
     with torch.no_grad():
         predictions = torch.vmap(lambda x, y: adapt(model, x, y, GRID, 10))(x, sinusoids(x))
     errors = (predictions - sinusoids(GRID)[:, None]).square().mean((2, 3))
-    print(f"Mean squared error on {test_tasks} new sinusoids, from five points each:")
+    # Points bunched at an end can make a fixed rate diverge, and one such task would be the mean.
+    errors = errors[(errors < DIVERGED).all(1)]
+    print(f"Gradient descent diverged on {test_tasks - len(errors)} of {test_tasks} new sinusoids.")
+    print("Mean squared error on the others, from five points each:")
     for count, published in PAPER.items():
-        mean, spread = errors[:, count - 1].mean(), errors[:, count - 1].std() / test_tasks**0.5
+        mean, spread = errors[:, count - 1].mean(), errors[:, count - 1].std() / len(errors) ** 0.5
         print(f"after step {count:2}: {mean:.2f} ± {1.96 * spread:.2f}   (the paper: {published})")
     plot(x, sinusoids(x), sinusoids(GRID), predictions, out)
     return {count: errors[:, count - 1].mean().item() for count in PAPER}
