@@ -36,23 +36,21 @@ def _windows(
 ) -> Array:
     """`(batch, *position, *offset, channel)` of `x`, which has its channels last."""
     rank = len(counts)
-    for axis, (count, size, stride, padding, dilation) in reversed(
-        list(enumerate(zip(counts, sizes, *geometry, strict=True), 1))
-    ):
-        reach = canonical((count - 1) * stride + (size - 1) * dilation + 1)
-        x = padded(x, axis, padding, reach)
+    axes = list(enumerate(zip(counts, sizes, *geometry, strict=True), 1))[::-1]
+    # Padding copies, so all of it comes before the windows, which overlap.
+    for axis, (count, size, stride, padding, dilation) in axes:
+        x = padded(x, axis, padding, canonical((count - 1) * stride + (size - 1) * dilation + 1))
+    for axis, (count, size, stride, _, dilation) in axes:
         x = x.seen(x.view.windows(axis, (count, stride), (size, dilation)))
     return x.permute([0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1])
 
 
-def _correlate(windows: Array, filters: Array) -> Array:
-    """`(batch, *position, *own)`, for filters `(*own, *offset, channel)`."""
-    summed = windows.rank // 2
-    view, own = windows.view, filters.rank - summed
-    for _ in range(own):
-        view = view.insert(summed)
-    total = windows.seen(view).reduce("add", range(summed + own, len(view.dims)), times=filters)
-    return total.seen(total.view._replace(dims=total.view.dims[: summed + own]))
+def _correlate(windows: Array, filters: Array, rank: int) -> Array:
+    """`(..., own)`, for `(..., *offset, channel)` and filters `(..., own, *offset, channel)`."""
+    kept = windows.rank - rank
+    view = windows.view.insert(kept - 1)
+    total = windows.seen(view).reduce("add", range(kept, len(view.dims)), times=filters)
+    return total.seen(total.view._replace(dims=total.view.dims[:kept]))
 
 
 def _packed(filters: Array, own: int) -> Array:
@@ -73,9 +71,9 @@ def _convolve(x: Array, filters: Array, shape: Sequence[Size], *geometry: Sequen
     filters = _channels_last(filters)
     if _sums_over_rows(x):
         # The copy lets the sum keep the layout that suits its kernel.
-        total = _correlate(windows, filters)
+        total = _correlate(windows, filters, x.rank - 2)
         return _channels_second(total.seen(total.builder.map("add", [total.view], total.dtype)))
-    return _channels_second(_correlate(windows, _packed(filters, 1)))
+    return _channels_second(_correlate(windows, _packed(filters, 1), x.rank - 2))
 
 
 def _convolve_transposed(
@@ -95,24 +93,37 @@ def _convolve_transposed(
         raise Unsupported
     rank, ones = len(strides), [1] * len(strides)
     taps = [ceil_div(size, stride) for size, stride in zip(filters.shape[2:], strides, strict=True)]
-    counts = [ceil_div(n + p % s, s) for n, p, s in zip(shape[2:], paddings, strides, strict=True)]
+    # Padding that cuts a stride leaves outputs to discard. For a stride of 2 there is a way round:
+    # the two phases swap, and the second reads one place further on.
+    swaps = [s == 2 and p % s == 1 for p, s in zip(paddings, strides, strict=True)]
+    skips = [0 if swap else p % s for swap, p, s in zip(swaps, paddings, strides, strict=True)]
+    counts = [ceil_div(n + skip, s) for n, skip, s in zip(shape[2:], skips, strides, strict=True)]
     befores = [n - 1 - p // s for n, p, s in zip(taps, paddings, strides, strict=True)]
     for axis in reversed(range(rank)):
         filters = padded(filters, axis + 2, 0, taps[axis] * strides[axis])
-        backwards = (taps[axis], -strides[axis])
-        filters = filters.seen(filters.view.windows(axis + 2, (strides[axis], 1), backwards))
+        phases, backwards = (strides[axis], -1 if swaps[axis] else 1), (taps[axis], -strides[axis])
+        filters = filters.seen(filters.view.windows(axis + 2, phases, backwards))
     filters = filters.permute([*range(2, 2 * rank + 2, 2), 1, *range(3, 2 * rank + 2, 2), 0])
-    windows = _windows(_channels_last(x), counts, taps, ones, befores, ones)
-    total = _correlate(windows, _packed(filters, rank + 1))
+    reaches = [n + swap for n, swap in zip(taps, swaps, strict=True)]
+    windows = _windows(_channels_last(x), counts, reaches, ones, befores, ones)
+    total = _correlate(_by_phase(windows, taps, swaps), _packed(filters, rank + 1), rank)
     batch, *dims, channels = total.view.dims
     view = total.view._replace(
         dims=(batch, *(dims[i] + dims[rank + i] for i in range(rank)), channels)
     )
-    for axis, (length, padding, stride) in enumerate(
-        zip(shape[2:], paddings, strides, strict=True), 1
-    ):
-        view = x.builder.narrow(view, axis, padding % stride, length)
+    for axis, (length, skip) in enumerate(zip(shape[2:], skips, strict=True), 1):
+        view = x.builder.narrow(view, axis, skip, length)
     return _channels_second(x.seen(view))
+
+
+def _by_phase(windows: Array, taps: Sequence[Size], swaps: Sequence[bool]) -> Array:
+    """`(batch, *position, *phase, *offset, channel)`. Phases that do not swap share a window."""
+    view, first = windows.view, len(taps) + 1
+    for axis, (count, swap) in reversed(list(enumerate(zip(taps, swaps, strict=True), first))):
+        view = view.windows(axis, (2, 1), (count, 1)) if swap else view.insert(axis)
+    end = first + 2 * len(taps)
+    order = [*range(first), *range(first, end, 2), *range(first + 1, end, 2), end]
+    return windows.seen(view).permute(order)
 
 
 def _sums_over_rows(x: Array) -> bool:
