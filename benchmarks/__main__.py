@@ -37,6 +37,7 @@ def parse(arguments):
     add("--rounds", type=int, default=5, help="turns for each contender")
     add("--seconds", type=float, default=0.15, help="length of a turn")
     add("--limit", type=float, default=150, help="CPU seconds that a compile may take")
+    add("--stock-malloc", action="store_true", help="let glibc return freed pages between steps")
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results")
     add("--caches", type=Path, default=Path("out/bench/caches"), help="the peers' compile caches")
     options = parser.parse_args(arguments)
@@ -63,6 +64,7 @@ def main(arguments=None):
     run = {
         "processor": processor(),
         "threads": options.threads,
+        "malloc": "stock malloc" if options.stock_malloc else "malloc keeps freed memory",
         "versions": {name: installed(name) for name in packages if installed(name)},
         "contenders": options.contenders,
         "workloads": {},

@@ -1,10 +1,23 @@
-"""What a piece of work adds to this process's memory. Only Linux can say."""
+"""This process's memory, under Linux with glibc."""
 
 import ctypes
 import gc
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from <malloc.h>
+
+
+def keep_freed_memory():
+    """Stop `free` from returning pages, which a step would then fault in again one by one.
+
+    That cost falls mostly on gradgrad's peers, and an expert would remove it.
+    """
+    with suppress(OSError, AttributeError, TypeError):
+        for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _megabytes(field):

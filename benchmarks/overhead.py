@@ -6,6 +6,7 @@ python -m benchmarks.overhead [NAME ...]
 import argparse
 
 import gradgrad as gg
+from benchmarks.memory import keep_freed_memory
 from benchmarks.reference import make
 from benchmarks.scaling import milliseconds, table
 from benchmarks.workloads import WORKLOADS
@@ -28,6 +29,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"no workload named {', '.join(unknown)}")
+    keep_freed_memory()
     table(
         "Milliseconds an eager step",
         ("workload", "PyTorch", "under `higher_order()`", "ratio"),

@@ -26,7 +26,7 @@ class Race:
         self.options, self.progress = options, progress
 
     def worker(self):
-        return Worker(self.options.threads, self.options.limit)
+        return Worker(self.options.threads, self.options.limit, self.options.stock_malloc)
 
     def __call__(self, name):
         self.progress(f"{name}: reference")

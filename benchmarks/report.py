@@ -96,7 +96,7 @@ def markdown(run):
     ]
     versions = ", ".join(f"{name} {release}" for name, release in run["versions"].items())
     parts = [
-        f"{run['processor']}, {run['threads']} threads, float32. {versions}.",
+        f"{run['processor']}, {run['threads']} threads, float32, {run['malloc']}. {versions}.",
         "### Milliseconds a step",
         by_contender(run, keys, lambda entry: figure(entry["ms"]), more),
         "The limit is the matrix products of the uncompiled step (the rewritten one, if it has "

@@ -14,7 +14,7 @@ import time
 import torch
 
 import gradgrad as gg
-from benchmarks.memory import peak
+from benchmarks.memory import keep_freed_memory, peak
 from benchmarks.rewritten import REWRITTEN
 from benchmarks.workloads import WORKLOADS, d, mlp
 
@@ -191,5 +191,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"no table named {', '.join(unknown)}")
+    keep_freed_memory()
     for name in options.tables or TABLES:
         TABLES[name](options.seconds)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradgrad as gg
-from benchmarks.memory import peak
+from benchmarks.memory import keep_freed_memory, peak
 from benchmarks.workloads import WORKLOADS, mlp, penalised
 
 
@@ -129,6 +129,7 @@ if __name__ == "__main__":
     names = parser.parse_args().parts or PARTS
     if unknown := set(names) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    keep_freed_memory()
     for name in names:
         torch.manual_seed(0)
         print(f"\n{PARTS[name].__doc__}")

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import gradgrad as gg
+from benchmarks.memory import keep_freed_memory
 from benchmarks.reference import make
 from benchmarks.scaling import milliseconds, table
 from benchmarks.workloads import d, mlp
@@ -152,5 +153,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.tables) - set(names):
         parser.error(f"no table named {', '.join(unknown)}")
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as os.environ["GRADGRAD_CACHE_DIR"]:
         raise SystemExit(main(options.tables or names, options.seconds))

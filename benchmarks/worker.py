@@ -25,9 +25,11 @@ class Failure(Exception):
 class Worker:
     """Calls functions of this module, or any other, in a process of its own."""
 
-    def __init__(self, threads, limit):
+    def __init__(self, threads, limit, stock_malloc=False):
         self._pipe, theirs = _processes.Pipe()
-        self._process = _processes.Process(target=_serve, args=(theirs, threads, limit))
+        self._process = _processes.Process(
+            target=_serve, args=(theirs, threads, limit, stock_malloc)
+        )
         self._process.start()
         theirs.close()
 
@@ -61,7 +63,9 @@ def _cpu_seconds():
     return sum(os.times()[:4])
 
 
-def _serve(pipe, threads, limit):
+def _serve(pipe, threads, limit, stock_malloc):
+    if not stock_malloc:
+        memory.keep_freed_memory()
     # XLA has no setting for its thread count: it takes one for each core that it may use.
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
