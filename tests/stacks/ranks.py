@@ -251,16 +251,26 @@ def a_wrapper_with_other_insides_runs_eagerly():
         train(wrapper_inside(penalty, gg.compile), plain_penalty)
 
 
-@scenario
-def sync_batch_norm():
+def train_with_sync_batch_norm(transform):
     def distribute(model):
         wrapped = DDP(model)
         # PyTorch lets this layer run only on accelerators. Its twin needs none.
         model[1].__class__, model[1].process_group = nn.SyncBatchNorm, None
-        return partial(gg.higher_order()(fit_and_penalty), wrapped), wrapped.no_sync
+        return partial(transform(fit_and_penalty), wrapped), wrapped.no_sync
 
     with mock.patch("torch._C._get_privateuse1_backend_name", return_value="cpu"):
         train(distribute, fit_and_penalty, network(partial(nn.BatchNorm1d, 6)))
+
+
+@scenario
+def sync_batch_norm():
+    train_with_sync_batch_norm(gg.higher_order())
+
+
+@scenario
+def sync_batch_norm_runs_eagerly_under_compile():
+    with pytest.warns(UserWarning, match="eagerly"):
+        train_with_sync_batch_norm(gg.compile)
 
 
 def shard(module, layers=()):
