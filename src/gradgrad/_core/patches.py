@@ -23,8 +23,6 @@ _lock = threading.Lock()
 _blocks: set[object] = set()
 # What each owner held under each name, or None where it inherited it.
 _originals: dict[_Patch, Any] = {}
-# Each wrapper is kept with what it wraps, which another library may replace between blocks.
-_wrappers: dict[_Patch, tuple[Any, Any]] = {}
 
 
 def patch(owner: type | None, name: str, wrap: Wrap) -> None:
@@ -41,8 +39,9 @@ def patched() -> Iterator[None]:
             _blocks.add(block)
             for entry in _PATCHES:
                 if entry not in _originals:
-                    own = _originals[entry] = vars(entry.owner).get(entry.name)
-                    setattr(entry.owner, entry.name, _wrapper(entry, own))
+                    owner, name, wrap = entry
+                    _originals[entry] = vars(owner).get(name)
+                    setattr(owner, name, wrap(_unbound(owner, name)))
         yield
     finally:
         with _lock:
@@ -51,14 +50,8 @@ def patched() -> Iterator[None]:
                 _restore()
 
 
-def _wrapper(entry: _Patch, own: Any) -> Any:
-    original = own if own is not None else _inherited(entry.owner, entry.name)
-    if entry not in _wrappers or _wrappers[entry][0] is not original:
-        _wrappers[entry] = original, entry.wrap(original)
-    return _wrappers[entry][1]
-
-
-def _inherited(owner: type, name: str) -> Any:
+def _unbound(owner: type, name: str) -> Any:
+    """As `inspect.getattr_static`, which is too slow for every call of an operator."""
     return next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
 
 

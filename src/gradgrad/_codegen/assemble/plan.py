@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from gradgrad._codegen.assemble.addressing import Addressing, tile_layout
 from gradgrad._codegen.assemble.instructions import Table
 from gradgrad._codegen.assemble.region import write_region
-from gradgrad._codegen.assemble.storage import LINE, Buffer, Home, allocate, laid_out, whole_lines
+from gradgrad._codegen.assemble.storage import Buffer, Home, allocate, laid_out, whole_lines
 from gradgrad._codegen.assemble.tensors import Held, Surprise, Tensors, held_for
 from gradgrad._codegen.graph import Graph, Size
 from gradgrad._codegen.lower.ops import Call, Gather, Number, Op, Scatter
 from gradgrad._codegen.lower.ops import Source as Given
 from gradgrad._codegen.machine import jit
 from gradgrad._codegen.machine.control import CALL, Driver
-from gradgrad._codegen.machine.target import Target, openmp
+from gradgrad._codegen.machine.target import CACHE_LINE, Target, openmp
 from gradgrad._codegen.program import Fresh, Program
 from gradgrad._codegen.replay import call_line
 from gradgrad._codegen.schedule.layout import Schedule, Stage
@@ -150,7 +150,7 @@ class _Writer:
                     self.spills[op] = Home(
                         shared(canonical(size * tiles), op, i), strides, True, size
                     )
-        return allocate(buffers, LINE)  # the first line holds the report of a bad index
+        return allocate(buffers, CACHE_LINE)  # the first line holds the report of a bad index
 
     def _call(self, call: Call) -> None:
         # A view of memory, such as one in another dtype, depends on its operand's strides.

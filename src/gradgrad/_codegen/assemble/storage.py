@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradgrad._codegen.graph import Size
+from gradgrad._codegen.machine.target import CACHE_LINE
 from gradgrad._codegen.sizes import canonical, product, row_major
 from gradgrad._torch.sizes import ceil_div
 
-LINE = 64
-
 
 def whole_lines(size: Size) -> Size:
-    return canonical(ceil_div(size, LINE) * LINE)
+    return canonical(ceil_div(size, CACHE_LINE) * CACHE_LINE)
 
 
 @dataclass(eq=False)
@@ -70,5 +69,5 @@ def allocate(buffers: Iterable[Buffer], start: Size) -> Size:
         for buffer in slot:
             buffer.offset = start
         # The spare line keeps buffers of round sizes out of one another's cache sets.
-        start = start + whole_lines(slot[0].size) + LINE
+        start = start + whole_lines(slot[0].size) + CACHE_LINE
     return start

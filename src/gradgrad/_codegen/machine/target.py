@@ -11,6 +11,8 @@ import torch
 
 from gradgrad._codegen.machine.library import vector_symbols
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class Target:

@@ -9,7 +9,7 @@ from gradgrad._codegen.graph import Graph, Node, Size
 from gradgrad._codegen.lower.lowering import Lowered, lower
 from gradgrad._codegen.lower.ops import Call, Carry, Op, Read, live_ops, users_of
 from gradgrad._codegen.lower.sums import gather_sums
-from gradgrad._codegen.machine.target import Target
+from gradgrad._codegen.machine.target import CACHE_LINE, Target
 from gradgrad._codegen.schedule.boundaries import (
     insert_loads,
     is_matrix_product,
@@ -32,7 +32,6 @@ from gradgrad._codegen.schedule.tiling import (
 from gradgrad._codegen.sizes import Estimate
 
 _FIRST_CACHE = 24 << 10  # what a tile without products may fill of the fastest cache
-_CACHE_LINE = 64
 _TILE_OVERHEAD = 1.0  # in vectors of rows: weights loaded, sums added up, kernels called
 _CACHE_MISSES = 3.0  # the slowdown of elementwise work on a tile that outgrows the cache
 _PRODUCT_VECTORS = {32: 4, 16: 3}  # of rows that a product holds at once, by register count
@@ -166,7 +165,7 @@ def _choose_tile(stages: Sequence[Stage], schedule: Schedule, target: Target, th
             * _PRODUCT_VECTORS[target.registers]
         )
         if _stores_more_than_it_reuses(ops, products, footprint * lanes, schedule, target):
-            widest = lanes * _CACHE_LINE // target.vector_bytes
+            widest = lanes * CACHE_LINE // target.vector_bytes
         tiles = list(range(lanes, widest + 1, lanes))
     else:
         tiles = [lanes << i for i in range(7) if i < 3 or footprint * (lanes << i) <= _FIRST_CACHE]
