@@ -25,7 +25,7 @@ class Failure(Exception):
 class Worker:
     """Calls functions of this module, or any other, in a process of its own."""
 
-    def __init__(self, threads, limit, stock_malloc=False):
+    def __init__(self, threads, limit, stock_malloc):
         self._pipe, theirs = _processes.Pipe()
         self._process = _processes.Process(
             target=_serve, args=(theirs, threads, limit, stock_malloc)

@@ -21,7 +21,7 @@ def fold(step, state, xs, unroll):
 
 
 LIB = SimpleNamespace(
-    **{name: getattr(torch.func, name) for name in ("grad", "jvp", "vjp", "vmap")},
+    **{name: getattr(torch.func, name) for name in ("grad", "vjp", "vmap")},
     **{name: getattr(torch, name) for name in ("abs", "exp", "rsqrt", "sigmoid", "sqrt", "tanh")},
     **{name: getattr(torch, name) for name in ("eye", "linspace", "zeros", "zeros_like")},
     **{name: getattr(F, name) for name in ("gelu", "leaky_relu", "relu", "silu", "softmax")},
