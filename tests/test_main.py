@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gradgrad.__main__ import main
-from gradgrad._core.registry import TWINS
+from gradgrad._autodiff.registry import TWINS
 from gradgrad._diagnose import audit
 
 

@@ -46,7 +46,10 @@ ERRORS = {
     "errors.StaleGraphError": (gg.errors.DerivativeError,),
 }
 # Each imports only those after it. docs/architecture.md has the same list.
-PARTS = "_diagnose _compile _losses _operators _taylor _twins _scan _trace _codegen _core _torch"
+PARTS = """
+_diagnose _optim _compile _record _losses _operators _taylor _twins _scan _trace _backend _parallel
+_autodiff _effects _ir _torch
+"""
 
 
 def public(module):

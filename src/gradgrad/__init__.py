@@ -3,16 +3,17 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-# Importing `_twins` fills the registry, which every public name relies on.
+# Importing `_twins` and `wrappers` fills the tables that `higher_order()` works from.
 from gradgrad import _twins, errors, losses  # noqa: F401
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.registry import register
+from gradgrad._autodiff.stop_gradient import stop_gradient
 from gradgrad._compile.compile import compile
-from gradgrad._core.mode import higher_order
-from gradgrad._core.registry import register
-from gradgrad._core.stop_gradient import stop_gradient
 from gradgrad._operators.gradients import grad, value_and_grad
 from gradgrad._operators.partials import partials
 from gradgrad._operators.pointwise import curl, divergence, hessian, jacobian, laplacian, taylor
 from gradgrad._operators.products import hvp, jvp, vjp
+from gradgrad._parallel import wrappers as _wrappers  # noqa: F401
 from gradgrad._scan.scan import scan
 
 __all__ = [

@@ -1,7 +1,7 @@
 import pytest
 
-from gradgrad._codegen import backends
-from gradgrad._codegen.replay import Replay
+from gradgrad._backend import backends
+from gradgrad._backend.replay import Replay
 
 
 @pytest.fixture

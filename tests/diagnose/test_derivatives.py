@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from gradgrad._core.rules import Rule, nestable
+from gradgrad._autodiff.rules import Rule, nestable
 from gradgrad._diagnose.differences import every_mix
 from gradgrad.errors import DerivativeError
 

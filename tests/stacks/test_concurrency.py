@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import gradgrad as gg
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
-from tests.codegen.harness import threads
+from tests.backend.harness import threads
 from tests.compile.helpers import assert_as_eager, network, penalty, points
 
 
@@ -49,7 +49,7 @@ def interrupted_after(calls):
     left, previous = iter(range(calls)), sys.gettrace()
 
     def count(frame, event, argument):
-        if "_codegen" in frame.f_code.co_filename and next(left, None) is None:
+        if "_backend" in frame.f_code.co_filename and next(left, None) is None:
             raise KeyboardInterrupt
 
     try:

@@ -1,6 +1,6 @@
 import pytest
 
-from gradgrad._core import registry as tables
+from gradgrad._autodiff import registry as tables
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
-from gradgrad._core import patches
+from gradgrad._autodiff import patches
 from gradgrad._diagnose.differences import differentiate
 from gradgrad._twins import custom_functions
 from gradgrad.errors import DerivativeError

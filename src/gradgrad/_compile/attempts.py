@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from gradgrad._codegen import backends
+from gradgrad._backend import backends
 from gradgrad._compile.function import Options
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build
 from gradgrad._compile.variant import Variant
-from gradgrad._core.location import Location, is_user_file
+from gradgrad._ir.location import Location, is_user_file
 from gradgrad._trace import places
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.run import Run

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.mode import higher_order
-from gradgrad._core.parallel.scope import one_call
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.scope import one_call
 from gradgrad._torch.tracing import is_batched
 from gradgrad._trace.structures import replaced
 

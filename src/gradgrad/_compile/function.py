@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from gradgrad._autodiff.examined import is_examined
+from gradgrad._autodiff.mode import is_twin_mode
+from gradgrad._autodiff.registry import registry_version
 from gradgrad._compile.eager import run_eagerly
 from gradgrad._compile.exclusive import exclusively
-from gradgrad._core.examined import is_examined
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import is_twin_mode
-from gradgrad._core.registry import registry_version
+from gradgrad._ir.location import user_location
 from gradgrad._torch.interception import function_mode_count, function_modes, without_function_modes
 from gradgrad._torch.tracing import autocast_is_on, autocast_state, default_device, is_transformed
 from gradgrad._trace.refusal import Untraceable

@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.source import Source
-from gradgrad._core.location import Location, is_user_file
+from gradgrad._backend.source import Source
+from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.internals import MODULE_HOOKS, MODULE_TABLES
 from gradgrad._torch.standins import StandIn
 from gradgrad._trace import places

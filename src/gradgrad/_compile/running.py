@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Graph
-from gradgrad._codegen.program import Fresh, Program
-from gradgrad._codegen.replay import Replay
-from gradgrad._codegen.source import Source
+from gradgrad._backend.program import Fresh, Program
+from gradgrad._backend.replay import Replay
+from gradgrad._backend.source import Source
 from gradgrad._compile.exclusive import exclusively
-from gradgrad._core.location import user_location
+from gradgrad._ir.graph import Graph
+from gradgrad._ir.location import user_location
 from gradgrad._torch.interception import in_dispatch_mode, in_forward_mode
 from gradgrad._torch.tracing import (
     autocast_is_on,

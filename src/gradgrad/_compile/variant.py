@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.source import Code, Source
+from gradgrad._backend.source import Code, Source
 from gradgrad._compile.guards import Guard
 from gradgrad._compile.running import Build, Step
-from gradgrad._core.parallel.replicas import announce
+from gradgrad._parallel.replicas import announce
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import has_hooks_or_history, set_grad_enabled, storage_id, version

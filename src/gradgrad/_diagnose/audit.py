@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradgrad._core.mode import higher_order
+from gradgrad._autodiff.mode import higher_order
 from gradgrad._diagnose.derivatives import curve_through
 from gradgrad._diagnose.differences import Verdict, every_mix, judge
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import higher_order
+from gradgrad._autodiff.mode import higher_order
 from gradgrad._diagnose.differences import Curve, Verdict, every_mix, is_inexact, judge
+from gradgrad._ir.location import user_location
 from gradgrad._torch.pytree import tree_flatten, tree_unflatten
 from gradgrad.errors import DerivativeError
 

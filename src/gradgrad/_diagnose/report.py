@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
-from gradgrad._core.location import Location
+from gradgrad._ir.location import Location
 
 Kind = Literal[
     "wrong_derivative",

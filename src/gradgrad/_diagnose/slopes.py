@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradgrad._core.registry import TWINS
+from gradgrad._autodiff.registry import TWINS
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step
 from gradgrad._diagnose.watch.shadow import Constants, Diverged

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
-from gradgrad._core.replayed import Replayed
-from gradgrad._core.reverse import Pullback, pull_back, settled, zeros_for_none
-from gradgrad._core.substitution import requiring_grad
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.reverse import Pullback, pull_back, settled, zeros_for_none
+from gradgrad._autodiff.substitution import requiring_grad
+from gradgrad._effects.replayed import Replayed
+from gradgrad._ir.location import user_location
 from gradgrad._losses.ball import Ball, check_length
 from gradgrad._losses.sites import evaluate_moved
 from gradgrad._operators.primals import describe, require_callable

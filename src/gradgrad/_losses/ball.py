@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradgrad._core.location import user_location
+from gradgrad._ir.location import user_location
 from gradgrad._losses.norms import direction, root, row_axes, squared_norm
 from gradgrad._operators.primals import describe
 from gradgrad._torch.functorch import tracing, unwrapped

@@ -8,9 +8,9 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.reverse import Pullback
+from gradgrad._ir.location import user_location
 from gradgrad._losses.norms import root, row_axes, squared_norm
 from gradgrad._operators.pointwise import jacobian
 from gradgrad._operators.primals import describe, evaluate, require_callable

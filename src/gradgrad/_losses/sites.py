@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradgrad._core.location import user_location
-from gradgrad._core.rerooting import RefuseRerooting
-from gradgrad._core.substitution import Substitution, Surroundings
+from gradgrad._autodiff.rerooting import RefuseRerooting
+from gradgrad._autodiff.substitution import Substitution, Surroundings
+from gradgrad._ir.location import user_location
 from gradgrad._operators.primals import describe
 from gradgrad._scan.loop import traced_steps, unroll_steps_since
 from gradgrad._torch.pytree import split_tensors

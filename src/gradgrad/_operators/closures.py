@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback, pull_back, settled, zeros_for_none
-from gradgrad._core.substitution import Substitution, requiring_grad
+from gradgrad._autodiff.reverse import Pullback, pull_back, settled, zeros_for_none
+from gradgrad._autodiff.substitution import Substitution, requiring_grad
+from gradgrad._ir.location import user_location
 from gradgrad._torch.functorch import followed_by_innermost, transforms_active
 from gradgrad._torch.pytree import tensors_in, tree_leaves, tree_map
 from gradgrad.errors import DerivativeError

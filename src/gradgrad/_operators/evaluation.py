@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import without_twins
-from gradgrad._core.rerooting import RefuseRerooting
-from gradgrad._core.reverse import Pullback, pull_back
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.mode import without_twins
+from gradgrad._autodiff.rerooting import RefuseRerooting
+from gradgrad._autodiff.reverse import Pullback, pull_back
+from gradgrad._ir.location import user_location
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.reverse import Pullback
+from gradgrad._ir.location import user_location
 from gradgrad._operators.closures import closure_pullback, kept, with_parameters
 from gradgrad._operators.primals import describe, evaluate, require_callable, split_primals
 from gradgrad._operators.rows import RowCheck

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradgrad._core.location import user_location
-from gradgrad._core.rerooting import RefuseRerooting
-from gradgrad._core.reverse import is_differentiable
+from gradgrad._autodiff.rerooting import RefuseRerooting
+from gradgrad._autodiff.reverse import is_differentiable
+from gradgrad._ir.location import user_location
 from gradgrad._torch.pytree import split_tensors, tree_flatten, tree_leaves
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback, pushforward
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.reverse import Pullback, pushforward
+from gradgrad._ir.location import user_location
 from gradgrad._operators.gradients import SeveralOutputsError, is_one_number
 from gradgrad._operators.primals import (
     describe,

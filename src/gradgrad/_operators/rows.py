@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import higher_order
-from gradgrad._core.reverse import pull_back
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.reverse import pull_back
+from gradgrad._ir.location import user_location
 from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
 from gradgrad._torch.functorch import tracing, unwrapped
 from gradgrad._torch.nodes import next_serial_number, results_of, serial_number, traced_size

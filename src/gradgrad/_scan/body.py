@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Graph, Node
-from gradgrad._core.reverse import pull_back
+from gradgrad._autodiff.reverse import pull_back
+from gradgrad._ir.graph import Graph, Node
 from gradgrad._scan.recording import StepRecorder
 from gradgrad._torch.tracing import as_they_were, version
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._codegen.graph import Loop, Value
+from gradgrad._ir.graph import Loop, Value
 from gradgrad._scan.body import Body
 from gradgrad._scan.loop import Step, Tensors, Unrollable
 from gradgrad._scan.recording import StepRecorder

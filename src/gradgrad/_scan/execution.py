@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Loop
-from gradgrad._codegen.loops import run_loop
-from gradgrad._codegen.replay import Replay
+from gradgrad._backend.loops import run_loop
+from gradgrad._backend.replay import Replay
+from gradgrad._ir.graph import Loop
 from gradgrad._scan.loop import Tensors, python_loop
 from gradgrad._scan.recording import StepRecorder, draws
 from gradgrad._torch.functorch import transforms_active

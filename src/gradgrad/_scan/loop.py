@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import torch
 
-from gradgrad._core.examined import is_examined
-from gradgrad._core.location import user_location
+from gradgrad._autodiff.examined import is_examined
+from gradgrad._ir.location import user_location
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.support import unsupported

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Loop
+from gradgrad._ir.graph import Loop
 from gradgrad._scan.body import Body
 from gradgrad._scan.execution import execute
 from gradgrad._torch.functorch import transforms_active

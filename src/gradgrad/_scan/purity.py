@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from gradgrad._core.location import is_user_file, user_location
+from gradgrad._ir.location import is_user_file, user_location
 from gradgrad._scan.loop import Unrollable, traced_steps
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.writes import OuterWrites

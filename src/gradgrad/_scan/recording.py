@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradgrad._codegen.graph import Loop, Node
-from gradgrad._core.reverse import is_differentiable
+from gradgrad._autodiff.reverse import is_differentiable
+from gradgrad._ir.graph import Loop, Node
 from gradgrad._scan.loop import Unrollable
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated

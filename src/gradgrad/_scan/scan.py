@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import user_location
+from gradgrad._autodiff.boundary import run_operator
+from gradgrad._ir.location import user_location
 from gradgrad._scan.loop import Tensors, autocast_dtype, loop
 from gradgrad._scan.purity import refusing_effects
 from gradgrad._torch.pytree import key_paths, tree_flatten, tree_unflatten

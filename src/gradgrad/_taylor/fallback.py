@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from gradgrad._core.location import user_location
-from gradgrad._core.reverse import Pullback
+from gradgrad._autodiff.reverse import Pullback
+from gradgrad._ir.location import user_location
 from gradgrad._taylor.jets import Algebra, Jet, Term, weighted_sum
 from gradgrad._taylor.step import Step, node_kinds
 from gradgrad._torch.nodes import differentiable_places, kind_of

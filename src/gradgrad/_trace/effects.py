@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradgrad._core.location import is_user_file
+from gradgrad._ir.location import is_user_file
 from gradgrad._torch.parallel import WRAPPER_FORWARD, is_sharded
 from gradgrad._trace.draws import reseeding
 from gradgrad._trace.recorder import Recorder

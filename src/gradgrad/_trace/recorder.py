@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from gradgrad._codegen.graph import Node, Value
+from gradgrad._ir.graph import Node, Value
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
 from gradgrad._torch.standins import (

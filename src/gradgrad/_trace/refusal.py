@@ -3,7 +3,7 @@
 import sys
 from traceback import walk_stack
 
-from gradgrad._core.location import Location, user_location
+from gradgrad._ir.location import Location, user_location
 from gradgrad.errors import DerivativeError
 
 

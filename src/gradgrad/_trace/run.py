@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from gradgrad._core.mode import higher_order
-from gradgrad._core.parallel.scope import one_call
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.scope import one_call
 from gradgrad._torch.internals import MODULE_CACHE, is_reparametrization
 from gradgrad._torch.standins import StandIn
 from gradgrad._torch.tracing import announced, recordable

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Graph, Node, Value
+from gradgrad._ir.graph import Graph, Node, Value
 from gradgrad._torch.tracing import as_they_were, recordable, version, without_autocast
 from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradgrad._core.location import Location
+from gradgrad._ir.location import Location
 from gradgrad._torch.internals import MODULE_TABLES, is_trusted
 from gradgrad._trace import places
 from gradgrad._trace.places import MISSING, SEQUENCES, Place

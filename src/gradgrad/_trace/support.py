@@ -5,7 +5,7 @@ from importlib import import_module
 
 import torch
 
-from gradgrad._core.location import Location
+from gradgrad._ir.location import Location
 from gradgrad._torch.tracing import as_they_were, recordable
 from gradgrad._trace.refusal import Untraceable
 
@@ -15,7 +15,7 @@ def unsupported() -> Untraceable | None:
     """Why nothing can be traced, if so. The tracer looks up most names as it is imported."""
     try:
         import_module("gradgrad._trace.run")
-        import_module("gradgrad._codegen.source")
+        import_module("gradgrad._backend.source")
         with recordable(), as_they_were([], []):
             pass
     except (ImportError, AttributeError) as error:

@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from gradgrad._codegen.graph import Graph, Loop, Node, Value
+from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._torch.schemas import schema
 from gradgrad._torch.standins import Layout, Shapes
 from gradgrad._torch.symbolic import SYMBOLIC, expression

@@ -15,8 +15,8 @@ from typing import Any
 from torch import Generator, Tensor, nn
 from torch.jit import ScriptModule
 
-from gradgrad._core.location import Location, is_user_file
-from gradgrad._core.registry import TWINS
+from gradgrad._autodiff.registry import TWINS
+from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.hooks import GLOBAL_HOOKS
 from gradgrad._torch.internals import (
     MODULE_BIRTHS,

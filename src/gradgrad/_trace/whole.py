@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradgrad._codegen.graph import Graph
-from gradgrad._core.mode import higher_order
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._ir.graph import Graph
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.tracing import recordable
 from gradgrad._trace.arguments import stand_in

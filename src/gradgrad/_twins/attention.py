@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._core.mode import may_be_differentiated
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.mode import may_be_differentiated
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_unrolled, loop
 from gradgrad._torch import kernels
 from gradgrad._twins.forward_mode import sparing_the_graph

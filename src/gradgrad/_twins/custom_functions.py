@@ -11,12 +11,12 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from gradgrad._core import guarded
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import expand, higher_order, is_active
-from gradgrad._core.patches import patch
-from gradgrad._core.registry import TWINS, twin_of
-from gradgrad._core.tape import Replay, Tape, as_one_step, varying
+from gradgrad._autodiff import guarded
+from gradgrad._autodiff.mode import expand, higher_order, is_active
+from gradgrad._autodiff.patches import patch
+from gradgrad._autodiff.registry import TWINS, twin_of
+from gradgrad._autodiff.tape import Replay, Tape, as_one_step, varying
+from gradgrad._ir.location import user_location
 from gradgrad._torch import functions
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.pytree import map_tensors, tensors_in

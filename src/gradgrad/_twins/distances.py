@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import KINKED, twin_of
-from gradgrad._core.rules import through_reverse
+from gradgrad._autodiff.registry import KINKED, twin_of
+from gradgrad._autodiff.rules import through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.criteria import reduced

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
-from gradgrad._core.reverse import tracked
-from gradgrad._core.rules import Rule, nestable
+from gradgrad._autodiff.registry import twin_of
+from gradgrad._autodiff.reverse import tracked
+from gradgrad._autodiff.rules import Rule, nestable
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.precision import cast, widened

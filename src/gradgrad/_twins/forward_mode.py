@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
-from gradgrad._core.reverse import tracked
-from gradgrad._core.rules import through_reverse
+from gradgrad._autodiff.registry import twin_of
+from gradgrad._autodiff.reverse import tracked
+from gradgrad._autodiff.rules import through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import carries_tangents

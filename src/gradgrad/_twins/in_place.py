@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 
 
 def _declare(name: str, *aliases: Any, forward_only: bool = False) -> None:

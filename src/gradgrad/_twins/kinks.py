@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.rules import Rule, nestable, symmetric_map
+from gradgrad._autodiff.rules import Rule, nestable, symmetric_map
 
 
 def _nan_unless_zero(direction: Tensor) -> Tensor:

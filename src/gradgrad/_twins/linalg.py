@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._twins.precision import undifferentiated
 
 # Determinants up to this size are written out.

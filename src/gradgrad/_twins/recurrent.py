@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
 from gradgrad._torch.interception import function_mode_count, without_function_modes
 from gradgrad._twins.precision import cast

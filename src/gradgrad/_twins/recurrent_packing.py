@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.kernels import assume, pack_padded, pad_packed
 

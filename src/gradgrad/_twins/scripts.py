@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gradgrad._core.location import user_location
-from gradgrad._core.mode import is_active
-from gradgrad._core.patches import patch
-from gradgrad._core.tape import as_one_step, varying
+from gradgrad._autodiff.mode import is_active
+from gradgrad._autodiff.patches import patch
+from gradgrad._autodiff.tape import as_one_step, varying
+from gradgrad._ir.location import user_location
 from gradgrad._torch.interception import in_forward_mode
 from gradgrad._torch.pytree import map_tensors
 from gradgrad._torch.scripts import SCRIPT_TYPES, script_name, script_operators

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.location import user_location
-from gradgrad._core.registry import twin_of
-from gradgrad._core.rules import Rule, nestable
+from gradgrad._autodiff.registry import twin_of
+from gradgrad._autodiff.rules import Rule, nestable
+from gradgrad._ir.location import user_location
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import in_forward_mode
 from gradgrad._twins.precision import cast, undifferentiated, widened

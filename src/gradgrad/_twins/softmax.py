@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._torch import kernels
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import in_dispatch_mode

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
+from gradgrad._autodiff.registry import twin_of
 from gradgrad._torch import kernels
 from gradgrad._twins.precision import cast, undifferentiated, widened
 

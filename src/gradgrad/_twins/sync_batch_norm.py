@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._core.registry import twin_of
-from gradgrad._core.rules import symmetric_map
+from gradgrad._autodiff.registry import twin_of
+from gradgrad._autodiff.rules import symmetric_map
 from gradgrad._torch import kernels
 from gradgrad._twins.norms import channel_affine, track
 from gradgrad._twins.precision import cast, widened

@@ -6,7 +6,7 @@ checkpointed block again.
 
 from typing import Any
 
-from gradgrad._core.patches import patch
+from gradgrad._autodiff.patches import patch
 from gradgrad._scan.loop import is_unrolled
 from gradgrad._torch.nodes import CheckpointHooks
 

@@ -6,14 +6,14 @@ import traceback
 import torch
 from torch.autograd.graph import Node
 
-from gradgrad._core import graph_errors
-from gradgrad._core.graph_errors import Diagnosis, diagnose
-from gradgrad._core.location import Location, is_user_file
+from gradgrad._autodiff import graph_errors
+from gradgrad._autodiff.graph_errors import Diagnosis, diagnose
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import missing_create_graph
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, upstream
+from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.engine import nodes_below, unpacking_error
 from gradgrad.errors import DerivativeError, RowsCoupledError, StaleGraphError
 

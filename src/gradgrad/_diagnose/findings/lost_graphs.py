@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradgrad._core.location import Location
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
+from gradgrad._ir.location import Location
 from gradgrad._torch.engine import nodes_below
 
 

@@ -4,8 +4,8 @@ import inspect
 from types import FunctionType
 from typing import Any
 
-from gradgrad._core.composites import hides_twins
-from gradgrad._core.registry import TWINS
+from gradgrad._autodiff.composites import hides_twins
+from gradgrad._autodiff.registry import TWINS
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.places import definition

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradgrad._core.registry import TWINS
+from gradgrad._autodiff.registry import TWINS
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import loses_graph
 from gradgrad._diagnose.report import Finding

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgrad._core.boundary import run_operator
-from gradgrad._core.location import Location, is_user_file
+from gradgrad._autodiff.boundary import run_operator
 from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
 from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export
 from gradgrad._diagnose.watch.steps import Steps
 from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.dispatch import has_memory
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.pytree import tensors_in

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgrad._core.examined import examiner
+from gradgrad._autodiff.examined import examiner
 from gradgrad._diagnose.watch.calls import Calls
 from gradgrad._diagnose.watch.places import Places
 from gradgrad._diagnose.watch.record import Step, downstream, passes_change, upstream

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from gradgrad._core.location import Location, is_user_file, user_location
 from gradgrad._diagnose.watch.record import Call
+from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch.functorch import inside_custom_function
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradgrad._core.location import Location
+from gradgrad._ir.location import Location
 from gradgrad._torch import interception
 
 

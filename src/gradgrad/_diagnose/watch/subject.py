@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradgrad._core.location import is_user_file, user_location
 from gradgrad._diagnose.watch.places import definition
 from gradgrad._diagnose.watch.record import Call
+from gradgrad._ir.location import is_user_file, user_location
 
 # The search is for a model or two, and must not wander through a data set.
 _MOST_OBJECTS, _MOST_ITEMS = 5_000, 100

@@ -1,0 +1,1 @@
+"""`higher_order()`, the registry of twins, and reverse mode."""

@@ -1,0 +1,111 @@
+"""Instructions, and their encoding as a table of integers."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+
+from gradgrad._backend.cpu.assemble.storage import Buffer
+from gradgrad._backend.cpu.machine.kernel import Kernel, Known, Specialised
+from gradgrad._ir.graph import Size
+from gradgrad._ir.sizes import canonical
+
+
+class Operand(NamedTuple):
+    register: int
+    buffer: Buffer | None
+    offset: Size
+    strides: tuple[Size, ...] = ()
+
+
+@dataclass
+class Instruction:
+    kernel: Kernel
+    extents: Sequence[Size]
+    operands: Sequence[Operand]
+    extras: Sequence[Size] = ()
+    body: list["Instruction"] | None = None
+
+
+def coalesced(
+    extents: Sequence[Size], operands: Sequence[Operand], *runs: Sequence[int]
+) -> tuple[list[Size], list[Operand], list[int]]:
+    """Loops over the axes of `runs`, neighbours within a run merged where every operand allows.
+
+    Gives their extents, the operands with their strides, and the number of loops from each run.
+    """
+    merged: list[Size] = []
+    axes: list[int] = []
+    counts = []
+    for run in runs:
+        before = len(axes)
+        for axis in run:
+            if len(axes) > before and all(
+                o.strides[axes[-1]] == canonical(o.strides[axis] * extents[axis]) for o in operands
+            ):
+                merged[-1], axes[-1] = canonical(merged[-1] * extents[axis]), axis
+            else:
+                merged.append(extents[axis])
+                axes.append(axis)
+        counts.append(len(axes) - before)
+    return merged, [o._replace(strides=tuple(o.strides[a] for a in axes)) for o in operands], counts
+
+
+def _known(sizes: Sequence[Size]) -> Known:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+@dataclass
+class Table:
+    """Words that are numbers, sizes to work out at each new shape, or kernels' addresses."""
+
+    words: list[Any] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return 8 * len(self.words)
+
+    def write(self, instructions: Sequence[Instruction]) -> None:
+        self.words.append(len(instructions))
+        for instruction in instructions:
+            self._write_one(instruction)
+
+    def _write_one(self, instruction: Instruction) -> None:
+        kernel, extents, operands = instruction.kernel, instruction.extents, instruction.operands
+        special = Specialised(
+            kernel,
+            _known(extents) if kernel.fixes_extents else (None,) * len(extents),
+            tuple(_known(operand.strides) for operand in operands),
+            _known(instruction.extras),
+        )
+        start = len(self.words)
+        self.words += [special, 0]
+        self._unknown(extents, special.extents)
+        for operand, known in zip(operands, special.strides, strict=True):
+            base = operand.buffer.offset if operand.buffer else 0
+            self.words += [operand.register, base + operand.offset]
+            self._unknown(operand.strides, known)
+        self._unknown(instruction.extras, special.extras)
+        if instruction.body is not None:
+            self.write(instruction.body)
+        self.words[start + 1] = self.end - 8 * start
+
+    def _unknown(self, sizes: Sequence[Size], known: Known) -> None:
+        self.words += [size for size, number in zip(sizes, known, strict=True) if number is None]
+
+    def kernels(self) -> list[Specialised]:
+        return [word for word in self.words if isinstance(word, Specialised)]
+
+    def linked(
+        self, addresses: Mapping[Any, int]
+    ) -> tuple["array[int]", dict[sympy.Expr, list[int]]]:
+        """The table with its addresses in place, and where each size belongs."""
+        numbers, gaps = array("q", bytes(self.end)), {}  # type: ignore[var-annotated]
+        for i, word in enumerate(self.words):
+            if isinstance(word, sympy.Expr):
+                gaps.setdefault(word, []).append(i)
+            else:
+                numbers[i] = addresses[word] if isinstance(word, Specialised) else word
+        return numbers, gaps

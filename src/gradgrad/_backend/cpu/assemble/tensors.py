@@ -1,0 +1,140 @@
+"""The tensors that PyTorch holds for a plan, and the Python source that makes and views them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgrad._backend.cpu.assemble.storage import laid_out
+from gradgrad._backend.lower.builder import source_view
+from gradgrad._backend.lower.views import View
+from gradgrad._backend.source import Code, Source
+from gradgrad._ir.graph import Size, Value
+from gradgrad._ir.primitives import Number, Op, Read
+from gradgrad._ir.primitives import Source as Given
+from gradgrad._ir.sizes import product
+
+_SMALL = 4096
+
+
+class Surprise(Exception):
+    """A tensor or an index is not what native code was made for."""
+
+
+def dense(
+    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, order: tuple[int, ...] | None
+) -> torch.Tensor:
+    """`tensor` with its numbers side by side in memory, so that native code may read them."""
+    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+        raise Surprise
+    if tensor.layout is not torch.strided:
+        raise Surprise
+    if order:
+        tensor = tensor.permute(order)
+    # A lazily negated tensor, or one of lazy zeros, does not hold its values.
+    if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+
+
+def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(*order).contiguous().permute(back)
+
+
+class Held(NamedTuple):
+    """An op as a tensor: the order in which its axes are stored, and the view that it shows."""
+
+    layout: tuple[int, ...]
+    view: View | None = None
+    order: Sequence[int] = ()
+
+
+def held_for(view: View, value: Value) -> Held:
+    """How to store an op so that `view` of it is laid out as PyTorch would lay out `value`."""
+    order = value.order or range(len(view.dims))
+    factors = [factor for axis in order for factor in view.dims[axis]]
+    read = Read(view.base, tuple(factor.step for factor in factors), view.starts)
+    layout = read.covered(range(len(factors)), [factor.extent for factor in factors])
+    axes = tuple(range(len(view.base.shape)))
+    return (
+        Held(layout, view, order)
+        if layout is not None and sorted(layout) == list(axes)
+        else Held(axes)
+    )
+
+
+class Tensors:
+    def __init__(self, source: Source, held: dict[Op, Held]) -> None:
+        self.source, self.held = source, held
+        self.names: dict[Op, Code] = {}
+        self._dense: dict[Op, Code] = {}
+
+    def name(self, op: Op) -> Code:
+        return self.names.setdefault(op, Code(f"t{len(self.names)}"))
+
+    def memory(self, op: Op) -> Code:
+        """A tensor whose memory starts with `op`, in its layout. The first call makes it."""
+        if op not in self._dense:
+            source = self.source
+            if isinstance(op, Given):
+                self._dense[op], value = Code(f"d{len(self._dense)}"), op.value
+                made = source.call(
+                    dense, (self.name(op), value.shape, value.dtype, value.order), {}
+                )
+            else:
+                self._dense[op], (_, view, order) = self.name(op), self.held[op]
+                shape = view.shape if view else op.shape
+                _, strides = laid_out(shape, order if view else range(len(shape)), 1)
+                made = self._empty(shape, strides, op.dtype)
+            source.lines.append(f"{self._dense[op]} = {made}")
+        return self._dense[op]
+
+    def _empty(self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> Code:
+        options: dict[str, Any] = {"dtype": dtype, "device": torch.device("cpu")}
+        if isinstance(count := product(shape), int) and count <= _SMALL:
+            # PyTorch takes longer to read these arguments than to make the tensor.
+            model = torch.empty_strided(shape, strides, **options)
+            return self.source.call(torch.empty_like, [model], {})
+        return self.source.call(torch.empty_strided, (shape, strides), options)
+
+    def release(self, op: Op) -> None:
+        names = {self.names.get(op), self._dense.get(op)}
+        self.source.lines += [
+            f"del {name}" for name in sorted(filter(None, names)) if name[0] != "g"
+        ]
+
+    def shown(self, view: View, value: Value, in_order: bool) -> Code:
+        """`view` as a tensor; with `in_order`, dense in the order that the trace gave `value`."""
+        op, source = view.base, self.source
+        order = tuple(value.order or range(len(view.dims)))
+        if isinstance(op, Given) and view == source_view(op) and op.value.order == value.order:
+            return self.name(op)
+        if op in self.held and (view, order) == (self.held[op].view, tuple(self.held[op].order)):
+            return self.name(op)
+        if isinstance(op, Number):
+            made = source.call(torch.full, ((), op.value), {"dtype": op.dtype, "device": "cpu"})
+            text = Code(f"{made}.expand({source.text(view.shape)})")
+        else:
+            text = self._strided(view)
+        if not in_order:
+            return text
+        return (
+            source.call(_in_order, (text, order), {})
+            if value.order
+            else Code(f"{text}.contiguous()")
+        )
+
+    def _strided(self, view: View) -> Code:
+        op, text = view.base, self.source.text
+        layout = self.held[op].layout if op in self.held else range(len(op.shape))
+        _, own = laid_out(op.shape, layout, 1)
+        factors = [factor for dim in view.dims for factor in dim]
+        strides: list[Size] = [
+            0 if along is None else own[along] * by for _, (along, by) in factors
+        ]
+        offset = sum(start * stride for start, stride in zip(view.starts, own, strict=True))
+        memory, extents = self.memory(op), [factor.extent for factor in factors]
+        arguments = f"{text(extents)}, {text(strides)}, {memory}.storage_offset() + {text(offset)}"
+        reshaped = "" if tuple(extents) == view.shape else f".reshape({text(view.shape)})"
+        return Code(f"{memory}.as_strided({arguments}){reshaped}")

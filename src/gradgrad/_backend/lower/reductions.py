@@ -1,0 +1,139 @@
+"""Rules for products and reductions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradgrad._backend.lower.arrays import Array, where
+from gradgrad._backend.lower.rules import Result, lowers
+from gradgrad._ir.graph import Size
+from gradgrad._ir.primitives import STILL, Unsupported
+from gradgrad._ir.sizes import product
+
+# A product whose smallest matrix has more elements than this is left to the BLAS library, which
+# packs and blocks for the caches. Next to it, the elementwise work that tiles save is negligible.
+_WIDE = 640 * 640
+
+
+def _contract(a: Array, b: Array) -> Array:
+    """The sum of `a * b` over the last axis."""
+    for still, other in ((a, b), (b, a)):
+        if all(factor.step == STILL for factor in still.view.dims[-1]):
+            first = still.seen(still.view._replace(dims=(*still.view.dims[:-1], ())))
+            return first * other.reduce("add", [other.rank - 1])
+    return a.reduce("add", [max(a.rank, b.rank) - 1], times=b)
+
+
+@lowers("mm bmm")
+def _matmul(result: Result, a: Array, b: Array) -> Array:
+    sides = sorted(map(result.builder.estimate, (*a.shape[-2:], b.shape[-1])))
+    if sides[0] * sides[1] > _WIDE:
+        raise Unsupported
+    *batch, rows, columns = range(a.rank)
+    left = a.view.insert(columns)
+    right = b.view.permute([*batch, columns, rows]).insert(rows)
+    total = _contract(a.seen(left), b.seen(right))
+    return total.seen(total.view.reshape(result.shape))
+
+
+lowers("mv dot")(lambda result, a, b: _contract(a, b))
+
+
+@lowers("addmm baddbmm")
+def _addmm(result: Result, bias: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
+    total = _matmul(result, a, b) * alpha
+    return total if beta == 0 else total + bias * beta
+
+
+def _axes(x: Array, dims: int | Sequence[int] | None) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims
+    return [x.axis(dim) for dim in dims] if dims and x.rank else list(range(x.rank))
+
+
+def _count(x: Array, axes: Sequence[int]) -> Size:
+    return product(x.shape[axis] for axis in axes)
+
+
+def _total(x: Array, dims: Any = None) -> Array:
+    return x.reduce("add", _axes(x, dims))
+
+
+def _mean(x: Array, dims: Any = None) -> Array:
+    return _total(x, dims) / _count(x, _axes(x, dims))
+
+
+lowers("sum")(lambda result, x, _: _total(x.to(result.dtype)))
+lowers("sum.dim_IntList")(lambda result, x, dims, *_: _total(x.to(result.dtype), dims))
+lowers("mean")(lambda result, x, _: _mean(x.to(result.dtype)))
+lowers("mean.dim")(lambda result, x, dims, *_: _mean(x.to(result.dtype), dims))
+lowers("amax")(lambda result, x, dims, _: x.reduce("maximum", _axes(x, dims)))
+lowers("amin")(lambda result, x, dims, _: x.reduce("minimum", _axes(x, dims)))
+
+
+@lowers("var.correction")
+def _variance(result: Result, x: Array, dims: Any, correction: Any, _: bool) -> Array:
+    freedom = _count(x, _axes(x, dims)) - (1 if correction is None else correction)
+    result.builder.assume_nonnegative(freedom - 1)
+    centred = x - _mean(x, dims)
+    return _total(centred * centred, dims) / freedom
+
+
+@lowers("linalg_vector_norm")
+def _norm(result: Result, x: Array, order: Any, dims: Any, *_: Any) -> Array:
+    x = x.to(result.dtype)
+    if order == 1 or (order == 2 and _count(x, _axes(x, dims)) == 1):
+        return _total(x.apply("abs"), dims)
+    if order == 2:
+        return _total(x * x, dims).apply("sqrt")
+    raise Unsupported
+
+
+def _peak(x: Array, dims: Any) -> Array:
+    return x.reduce("maximum", _axes(x, dims))
+
+
+@lowers("_softmax")
+def _softmax(result: Result, x: Array, dim: int, *_: Any) -> Array:
+    weights = (x - _peak(x, dim)).apply("exp")
+    return weights * (1 / _total(weights, dim))
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(result: Result, x: Array, dim: int, *_: Any) -> Array:
+    x = x.to(result.dtype)
+    return where(_peak(x, dim).eq(-math.inf), 0, _softmax(result, x, dim))
+
+
+@lowers("_log_softmax")
+def _log_softmax(result: Result, x: Array, dim: int, _: bool) -> Array:
+    shifted = x - _peak(x, dim)
+    return shifted - _total(shifted.apply("exp"), dim).apply("log")
+
+
+@lowers("logsumexp")
+def _logsumexp(result: Result, x: Array, dims: Any, _: bool) -> Array:
+    peak = _peak(x, dims)
+    peak = where(peak.apply("abs").eq(math.inf), 0, peak)
+    return _total((x - peak).apply("exp"), dims).apply("log") + peak
+
+
+lowers("_softmax_backward_data")(lambda result, g, y, dim, _: y * (g - _total(g * y, dim)))
+lowers("_log_softmax_backward_data")(
+    lambda result, g, y, dim, _: g - y.apply("exp") * _total(g, dim)
+)
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+@lowers("mse_loss")
+def _mse_loss(result: Result, x: Array, target: Array, reduction: int) -> Array:
+    error = x.to(result.dtype) - target
+    if reduction == _NO_REDUCTION:
+        return error * error
+    return (_mean if reduction == _MEAN else _total)(error * error)
+
+
+@lowers("mse_loss_backward")
+def _mse_backward(result: Result, grad: Array, x: Array, target: Array, reduction: int) -> Array:
+    scale = result.full(2) / (product(x.shape) if reduction == _MEAN else 1)
+    return scale * (x.to(result.dtype) - target) * grad

@@ -1,0 +1,87 @@
+"""The processor that code is made for."""
+
+import ctypes
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import torch
+
+from gradgrad._backend.library import vector_symbols
+
+CACHE_LINE = 64  # bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    has_vector_library: bool = False
+    cache_bytes: int = 512 << 10  # the largest cache that a core has to itself
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vector_bytes(self) -> int:
+        return _vector_bytes(self)
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or not self.triple.startswith("x86") else 16
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+
+@cache
+def _vector_bytes(target: Target) -> int:
+    return 64 if target._has("avx512f") else 32 if target._has("avx2") else 16
+
+
+@cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    # A build of PyTorch exports SLEEF for some vector widths and not for others.
+    names = vector_symbols(target.vector_bytes)
+    has_library = target.triple.startswith("x86_64") and all(map(symbol, names))
+    return replace(target, has_vector_library=has_library, cache_bytes=_own_cache())
+
+
+def _own_cache() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return Target.cache_bytes
+
+
+@cache
+def _libraries() -> list[ctypes.CDLL]:
+    """PyTorch's own library, which also resolves its OpenMP runtime, and the C library."""
+    found = []
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        found.append(ctypes.CDLL(str(path)))
+    return [*found, ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)]
+
+
+def symbol(name: str) -> int | None:
+    """The address of a function that this process has loaded already."""
+    for library in _libraries():
+        if hasattr(library, name):
+            return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+    return None
+
+
+def openmp() -> list[int]:
+    """The entry points of PyTorch's own thread pool, or zeros: a second pool would fight it."""
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    addresses = [symbol(name) or 0 for name in names]
+    return addresses if all(addresses) else [0] * len(names)

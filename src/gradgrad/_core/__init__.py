@@ -1,1 +1,0 @@
-"""What every other part builds on: the mode, the twin registry, reverse mode, locations."""

@@ -1,0 +1,1 @@
+"""Graphs, primitives, sizes and source lines."""

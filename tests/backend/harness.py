@@ -1,0 +1,93 @@
+"""Runs a function through the native back end, and compares it with eager PyTorch."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._backend.cpu import native
+from gradgrad._backend.cpu.native import Native
+from gradgrad._backend.prune import prune
+from gradgrad._backend.schedule.layout import Stage
+from gradgrad._backend.target import host
+from gradgrad._ir.primitives import Call
+from gradgrad._torch.pytree import tensors_in
+from gradgrad._trace.whole import whole_graph
+
+
+def narrower_targets():
+    """Processors with narrower vectors, whose code this one can run too."""
+    sse = replace(host(), cpu="x86-64", features="+sse2", has_vector_library=False)
+    avx2 = replace(host(), cpu="haswell", features="+avx2,+fma")
+    if not host().triple.startswith("x86_64"):
+        return []
+    return [target for target in (sse, avx2) if target.vector_bytes < host().vector_bytes]
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def poisoned_memory():
+    """New memory holds NaN, so that what is read before it is written cannot pass by luck."""
+    for memory, *_ in native._workspaces:
+        memory.fill_(255)
+    try:
+        torch.use_deterministic_algorithms(True, warn_only=True)  # It fills `torch.empty`.
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Compiled:
+    """`fn(*args)`, and if that is a scalar, its gradient by each input that requires one."""
+
+    def __init__(self, fn, *args, target=None, dynamic=True):
+        self.fn, self.args = fn, args
+        graph, self.inputs, self.sizes = whole_graph(fn, *args, dynamic=dynamic)
+        self.graph = prune(graph)
+        self.program = Native(self.graph, target)
+
+    def __call__(self):
+        with torch.no_grad(), poisoned_memory():
+            return self.program(self.inputs, self.sizes)
+
+    def eager(self):
+        with higher_order():
+            outputs = tensors_in(self.fn(*self.args))
+        if not (outputs[0].requires_grad and outputs[0].numel() == 1):
+            return outputs
+        wanted = [x for x in self.inputs if x.requires_grad]
+        gradients = torch.autograd.grad(outputs[0], wanted, allow_unused=True)
+        return [*outputs, *(gradient for gradient in gradients if gradient is not None)]
+
+    @property
+    def stages(self):
+        return self.program.plan(self.sizes, torch.get_num_threads()).schedule.stages
+
+    @property
+    def regions(self):
+        return [stage for stage in self.stages if isinstance(stage, Stage)]
+
+    @property
+    def left_to_pytorch(self):
+        calls = [stage.node.op for stage in self.stages if isinstance(stage, Call)]
+        return [op for op in calls if op is not torch.scalar_tensor]
+
+    def check(self):
+        """Agreement to a few hundred roundings of each result's largest element."""
+        for got, want in zip(self(), self.eager(), strict=True):
+            tolerance = 0.0
+            if want.is_floating_point() and want.numel():
+                scale = want.detach().nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
+                tolerance = {torch.float32: 3e-5, torch.float64: 1e-11}[want.dtype] * scale
+            torch.testing.assert_close(got, want.detach(), rtol=0, atol=tolerance, equal_nan=True)
+        return self
