@@ -9,17 +9,34 @@ from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.registry import register
 from gradgrad._autodiff.stop_gradient import stop_gradient
 from gradgrad._compile.compile import compile
-from gradgrad._operators.gradients import grad, value_and_grad
-from gradgrad._operators.partials import partials
-from gradgrad._operators.pointwise import curl, divergence, hessian, jacobian, laplacian, taylor
-from gradgrad._operators.products import hvp, jvp, vjp
+from gradgrad._compile.compiling import compiling
+from gradgrad._operators import gradients as _gradients
+from gradgrad._operators import pointwise as _pointwise
+from gradgrad._operators import products as _products
+from gradgrad._operators.partials import partials as _partials
 from gradgrad._parallel import wrappers as _wrappers  # noqa: F401
-from gradgrad._scan.scan import scan
+from gradgrad._record import operators as _recorded
+from gradgrad._record.scans import recorded_scan as scan
+
+# Inside a recording, each operator is one noted call.
+grad = _recorded.factory(_gradients.grad)
+value_and_grad = _recorded.factory(_gradients.value_and_grad)
+jacobian = _recorded.factory(_pointwise.jacobian)
+hessian = _recorded.factory(_pointwise.hessian)
+laplacian = _recorded.factory(_pointwise.laplacian)
+divergence = _recorded.factory(_pointwise.divergence)
+curl = _recorded.factory(_pointwise.curl)
+partials = _recorded.factory(_partials)
+taylor = _recorded.operator(_pointwise.taylor, "gradgrad")
+jvp = _recorded.operator(_products.jvp, "gradgrad", spreads=True)
+hvp = _recorded.operator(_products.hvp, "gradgrad", spreads=True)
+vjp = _recorded.recorded_vjp
 
 __all__ = [
     "check",
     "check_derivatives",
     "compile",
+    "compiling",
     "curl",
     "divergence",
     "errors",

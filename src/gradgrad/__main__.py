@@ -1,12 +1,15 @@
-"""The command line: `python -m gradgrad audit`."""
+"""The command line: `python -m gradgrad run` and `audit`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-from gradgrad._diagnose.audit import audit
+from gradgrad._compile.compiling import compiling
+from gradgrad._compile.script import run_script
 
 
 def _device(name: str) -> torch.device:
@@ -20,18 +23,54 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def _audit(options: argparse.Namespace) -> int:
+    from gradgrad._diagnose.audit import audit
+
+    return 0 if audit(options.device) else 1
+
+
+def _run(options: argparse.Namespace) -> int:
+    run = compiling()
+    try:
+        with run:
+            run_script(options.script, options.arguments, is_module=options.module)
+    finally:
+        rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
+        print(rank + (run.explain() if options.explain else run._summary()), file=sys.stderr)
+    return 0
+
+
+def _takes_a_script(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-m", dest="module", action="store_true", help="the script is a module")
+    command.add_argument("script", help="a path, or with -m the name of a module")
+    command.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m gradgrad")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        help="run a training script, unedited, with its steps compiled",
+        description="Run a script inside gg.compiling(). The exit status is the script's.",
+    )
+    run.add_argument("--explain", action="store_true", help="end with all obstacles, not a summary")
+    _takes_a_script(run)
+    run.set_defaults(act=_run)
+    audit = commands.add_parser(
         "audit",
         help="show which layers are right at each order, alone and with gradgrad",
         description="Check the main layers' derivatives against finite differences, with PyTorch "
         "alone and with gradgrad. The exit status is 1 unless gradgrad is right everywhere.",
     )
-    command.add_argument(
-        "--device", type=_device, default="cpu", help="cpu (the default), cuda, ..."
-    )
-    return 0 if audit(parser.parse_args(arguments).device) else 1
+    audit.add_argument("--device", type=_device, default="cpu", help="cpu (the default), cuda, ...")
+    audit.set_defaults(act=_audit)
+    options = parser.parse_args(arguments)
+    if "script" in options and not (options.module or Path(options.script).exists()):
+        parser.error(
+            f"there is no file {options.script!r}; for a module, write -m {options.script}"
+        )
+    return options.act(options)
 
 
 if __name__ == "__main__":

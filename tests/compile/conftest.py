@@ -1,17 +1,18 @@
 import pytest
 
 from gradgrad._backend import backends
-from gradgrad._backend.replay import Replay
+from gradgrad._record import recording
 
 
 @pytest.fixture
-def replayed(monkeypatch):
-    """Skip code generation, where it is not what is tested. Gives the graphs that were built."""
-    graphs = []
+def built(monkeypatch):
+    """The graphs that get built from here on. Programs of earlier tests are forgotten."""
+    graphs, build = [], backends.build
 
-    def build(graph, **options):
+    def counting(graph, **options):
         graphs.append(graph)
-        return Replay(graph)
+        return build(graph, **options)
 
-    monkeypatch.setattr(backends, "build", build)
+    recording.structure.cache_clear()
+    monkeypatch.setattr(backends, "build", counting)
     return graphs

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import gradgrad as gg
 from tests.compile.helpers import assert_as_eager, network, penalty, points, slope, strictly
 
-pytestmark = pytest.mark.usefixtures("replayed")
 
 
 def both(fn):

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 import gradgrad as gg
 from tests.compile.helpers import assert_same_effects, network, penalty, points, slope, strictly
 
-pytestmark = pytest.mark.usefixtures("replayed")
 
 
 def fill(x, model):

@@ -1,4 +1,4 @@
-"""A trace is never replayed after what it read has changed, and survives all other changes."""
+"""A trace is never built after what it read has changed, and survives all other changes."""
 
 import ctypes
 import functools
@@ -21,7 +21,6 @@ from torch import nn
 import gradgrad as gg
 from tests.compile.helpers import assert_as_eager, network, points, strictly
 
-pytestmark = pytest.mark.usefixtures("replayed")
 
 SCALE = 2.0
 STEP = 0

@@ -58,7 +58,6 @@ def test_workloads_compile(name):
     assert (found[0] - found[1]).norm() < 1e-3 * found[1].norm()
 
 
-@pytest.mark.usefixtures("replayed")
 class TestStructures:
     def test_arguments_and_results_are_pytrees(self):
         model = network()
@@ -122,7 +121,6 @@ class TestStructures:
         assert inspect.signature(compiled) == inspect.signature(penalty)
 
 
-@pytest.mark.usefixtures("replayed")
 class TestRows:
     def test_a_new_number_of_rows_needs_no_new_trace(self):
         model = network()
@@ -209,7 +207,6 @@ class TestRows:
             assert_as_eager(compiled, fn, x.requires_grad_())
 
 
-@pytest.mark.usefixtures("replayed")
 class TestOptions:
     @pytest.mark.parametrize(
         ("options", "error"),
@@ -227,11 +224,11 @@ class TestOptions:
         with pytest.raises(TypeError, match="function or a module"):
             gg.compile("native")
 
-    def test_the_eager_back_end_only_runs_the_function(self, replayed):
+    def test_the_eager_back_end_only_runs_the_function(self, built):
         seen = []
         compiled = strictly(lambda x: seen.append(x.item()), backend="eager")
         compiled(torch.ones(()))
-        assert (seen, replayed) == ([1], [])
+        assert (seen, built) == ([1], [])
         assert "eager" in compiled.explain(torch.ones(()))
 
     def test_explain_changes_nothing(self):

@@ -20,7 +20,6 @@ from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
 from gradgrad._trace.recorder import Recorder
 from tests.compile.helpers import assert_as_eager, network, penalty, points, strictly
 
-pytestmark = pytest.mark.usefixtures("replayed")
 
 
 class Problem(nn.Module):

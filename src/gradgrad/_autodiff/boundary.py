@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.graph_errors import built
 from gradgrad._autodiff.mode import higher_order
-from gradgrad._autodiff.scope import one_call
+from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._torch.pytree import map_tensors
 
 Result = TypeVar("Result")
@@ -21,7 +21,7 @@ def run_operator(name: str, compute: Callable[[], Result]) -> Result:
 
     `compute` runs inside `higher_order()` and never in inference mode, which it sees as `no_grad`.
     """
-    with one_call(), higher_order(), _without_inference_mode():
+    with one_call(), eagerly(), higher_order(), _without_inference_mode():
         return built(name, compute())
 
 

@@ -43,7 +43,7 @@ _expanding = _Expanding()
 _MAY_HIDE_TWINS = ATEN_TYPES | {FunctionType}
 
 
-class _TwinMode(TorchFunctionMode):
+class TwinMode(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -83,6 +83,10 @@ def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         running.discard(id(body))
 
 
+def is_expanding(body: Callable[..., Any]) -> bool:
+    return id(body) in _expanding.bodies
+
+
 def _needs_twin(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if op in FORWARD_ONLY:
         return carries_tangents() or (op in KINKED and is_pushing_forward())
@@ -109,7 +113,7 @@ def _any_requires_grad(values: Iterable[Any]) -> bool:
 
 def is_active() -> bool:
     """Whether a call made here would meet the twins."""
-    return any(isinstance(mode, _TwinMode) for mode in function_modes())
+    return any(isinstance(mode, TwinMode) for mode in function_modes())
 
 
 @contextmanager
@@ -120,11 +124,18 @@ def higher_order() -> Iterator[None]:
     """
     modes = function_modes()
     with Translation():
-        if modes and isinstance(modes[-1], _TwinMode):
+        if modes and isinstance(modes[-1], TwinMode):
             yield
         else:
-            with one_block(), patched(), _TwinMode():
+            with one_block(), patched(), TwinMode():
                 yield
+
+
+@contextmanager
+def higher_order_as(mode: TwinMode, more_patches: AbstractContextManager[Any]) -> Iterator[None]:
+    """The same, for a mode that does more. Its patches wrap those of the twins."""
+    with Translation(), one_block(), patched(), more_patches, mode:
+        yield
 
 
 def without_twins() -> AbstractContextManager[Any]:
@@ -134,4 +145,4 @@ def without_twins() -> AbstractContextManager[Any]:
 
 
 def is_twin_mode(mode: TorchFunctionMode) -> bool:
-    return isinstance(mode, _TwinMode)
+    return isinstance(mode, TwinMode)

@@ -1,7 +1,7 @@
 """Wrappers around the parts of PyTorch that no mode can see.
 
-They are in place only while some thread is inside `higher_order()`, and each must pass through
-the calls of threads that are not.
+They are in place only while some thread is inside a block that needs them, and each must pass
+through the calls of threads that are not.
 """
 
 import threading
@@ -11,54 +11,63 @@ from typing import Any, NamedTuple
 
 Wrap = Callable[[Any], Any]
 
+_lock = threading.RLock()
+
 
 class _Patch(NamedTuple):
-    owner: type
+    owner: Any  # A class or a module.
     name: str
     wrap: Wrap
 
 
-_PATCHES: list[_Patch] = []
-_lock = threading.Lock()
-_blocks: set[object] = set()
-# What each owner held under each name, or None where it inherited it.
-_originals: dict[_Patch, Any] = {}
+class Patches:
+    def __init__(self) -> None:
+        self._patches: list[_Patch] = []
+        self._blocks: set[object] = set()
+        # What each owner held under each name, or None where it inherited it; and the wrapper.
+        self._placed: dict[_Patch, tuple[Any, Any]] = {}
+
+    def add(self, owner: Any, name: str, wrap: Wrap) -> None:
+        """Replace an attribute of `owner` by `wrap(attribute)`, if this PyTorch has it."""
+        if owner is not None and hasattr(owner, name):
+            self._patches.append(_Patch(owner, name, wrap))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        block = object()
+        try:
+            with _lock:
+                self._blocks.add(block)
+                for entry in self._patches:
+                    if entry not in self._placed:
+                        owner, name, wrap = entry
+                        wrapper = wrap(_unbound(owner, name))
+                        self._placed[entry] = vars(owner).get(name), wrapper
+                        setattr(owner, name, wrapper)
+            yield
+        finally:
+            with _lock:
+                self._blocks.discard(block)
+                if not self._blocks:
+                    self._restore()
+
+    def _restore(self) -> None:
+        for entry, (original, wrapper) in reversed([*self._placed.items()]):
+            held = vars(entry.owner).get(entry.name)
+            if held is wrapper and original is None:
+                delattr(entry.owner, entry.name)
+            elif held is wrapper:
+                setattr(entry.owner, entry.name, original)
+            # Otherwise another library has wrapped ours, which stays and passes calls through.
+            if held is wrapper or held is original:
+                del self._placed[entry]
 
 
-def patch(owner: type | None, name: str, wrap: Wrap) -> None:
-    """Replace an attribute of `owner` by `wrap(attribute)`, if this PyTorch has it."""
-    if owner is not None and hasattr(owner, name):
-        _PATCHES.append(_Patch(owner, name, wrap))
-
-
-@contextmanager
-def patched() -> Iterator[None]:
-    block = object()
-    try:
-        with _lock:
-            _blocks.add(block)
-            for entry in _PATCHES:
-                if entry not in _originals:
-                    owner, name, wrap = entry
-                    _originals[entry] = vars(owner).get(name)
-                    setattr(owner, name, wrap(_unbound(owner, name)))
-        yield
-    finally:
-        with _lock:
-            _blocks.discard(block)
-            if not _blocks:
-                _restore()
-
-
-def _unbound(owner: type, name: str) -> Any:
+def _unbound(owner: Any, name: str) -> Any:
     """As `inspect.getattr_static`, which is too slow for every call of an operator."""
-    return next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
+    bases = getattr(owner, "__mro__", (owner,))
+    return next(vars(base)[name] for base in bases if name in vars(base))
 
 
-def _restore() -> None:
-    for (owner, name, _), original in _originals.items():
-        if original is not None:
-            setattr(owner, name, original)
-        elif name in vars(owner):
-            delattr(owner, name)
-    _originals.clear()
+_for_twins = Patches()
+patch, patched = _for_twins.add, _for_twins.applied

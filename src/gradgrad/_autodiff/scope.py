@@ -1,4 +1,4 @@
-"""Where this thread is: inside `higher_order()`, a call of an operator, or a trace."""
+"""Where this thread is: inside `higher_order()`, or a call of an operator."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,8 +15,7 @@ class Call:
     So it speaks to each wrapper once, and in the grad mode of its caller.
     """
 
-    def __init__(self, *, traced: bool) -> None:
-        self.traced = traced
+    def __init__(self) -> None:
         self.trains = torch.is_grad_enabled()
         self.wrappers: list[Any] = []
         self.at_end = ExitStack()
@@ -25,6 +24,7 @@ class Call:
 class _Scope(threading.local):
     blocks = 0  # How many `higher_order()` blocks are open.
     call: Call | None = None
+    eager = 0  # While this is positive, no call is noted.
 
 
 scope = _Scope()
@@ -47,14 +47,25 @@ def one_block() -> Iterator[None]:
 
 
 @contextmanager
-def one_call(*, traced: bool = False) -> Iterator[Call]:
-    """With `traced`, the wrappers that are met are only listed."""
+def eagerly() -> Iterator[None]:
+    """For code that needs real tensors, with real histories."""
+    before = scope.eager
+    try:
+        scope.eager = before + 1
+        yield
+    finally:
+        scope.eager = before
+
+
+@contextmanager
+def one_call(*, alone: bool = False) -> Iterator[Call]:
+    """With `alone`, it is no part of a call that is already running."""
     outer = scope.call
-    if outer is not None and not traced:
+    if outer is not None and not alone:
         yield outer
         return
     try:
-        call = scope.call = Call(traced=traced)
+        call = scope.call = Call()
         with call.at_end:
             yield call
     finally:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradgrad._compile.function import CompiledFunction, Options
-from gradgrad._compile.module import CompiledModule
+from gradgrad._compile.module import compiled_module
 
 _BACKENDS = ("auto", "native", "inductor", "eager")
 
@@ -22,16 +22,16 @@ def compile(
 ) -> Any:
     """`fn`, a function or a module, as it runs under `higher_order()`, only faster.
 
-    `fn` may take derivatives in any way, and may close over its models. What cannot be compiled
-    runs eagerly, with one warning that names the line and the cure. `.explain(*args)` on the
-    result describes the plan.
+    `fn` may take derivatives in any way, close over its models, read data and have effects. Its
+    Python runs at most once a call, and is skipped only where that is proven to change nothing.
+    `.explain(*args)` on the result describes the plan.
 
     Args:
         fn: What to compile. Without it, the result is a decorator.
         backend: `"native"` generates code for the CPU, `"inductor"` uses PyTorch's compiler, and
             `"auto"` picks the first on the CPU and the second elsewhere. `"eager"` only runs `fn`.
-        strict: Raise `DerivativeError` instead of running eagerly.
-        max_traces: How many variants to keep. Calls that need another run eagerly.
+        strict: Raise `DerivativeError` after a call whose tensor work ran uncompiled.
+        max_traces: How many sequences of torch calls to compile. Any others run eagerly.
         cuda_graphs: Let Inductor replay CUDA graphs. It has no effect on other devices.
     """
     if backend not in _BACKENDS:
@@ -46,7 +46,7 @@ def compile(
     if fn is None:
         return partial(compile, **options._asdict())
     if isinstance(fn, nn.Module):
-        return CompiledModule(fn, options)
+        return compiled_module(fn, options)
     if not callable(fn):
         raise TypeError(
             f"compile takes a function or a module, not {type(fn).__name__}. "

@@ -1,33 +1,60 @@
 """Running a function as it is, with the meaning that `compile` promises."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
-from gradgrad._autodiff.mode import higher_order
-from gradgrad._autodiff.scope import one_call
-from gradgrad._torch.tracing import is_batched
-from gradgrad._trace.structures import replaced
+from gradgrad._autodiff.examined import is_examined
+from gradgrad._autodiff.mode import higher_order, is_twin_mode
+from gradgrad._autodiff.scope import eagerly, one_call, scope
+from gradgrad._compile.structures import replaced
+from gradgrad._record.mode import recording_mode
+from gradgrad._torch.interception import function_modes
+from gradgrad._torch.placeholders import watcher
+from gradgrad._torch.tracing import default_device, is_batched
+from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.support import unsupported
+
+_is_watched = watcher()
 
 
-def run_eagerly(
-    fn: Callable[..., Any], args: Any, kwargs: Any, *, may_differentiate: bool = True
-) -> Any:
-    """Under `no_grad`, a function that may differentiate has grad mode on, and is then detached."""
-    if torch.is_grad_enabled() or not may_differentiate:
-        with one_call(), higher_order():
+def obstacle_to_recording(*, in_inference: bool = False) -> Untraceable | None:
+    """Why nothing can be recorded here, if so. One with no cure is part of what the caller asks."""
+    # Another mode has to see each operator. These two only decide which operators run.
+    others = (m for m in function_modes() if not is_twin_mode(m) and default_device(m) is None)
+    with torch.inference_mode(False) if in_inference else nullcontext():
+        watched = _is_watched() or torch.compiler.is_compiling()
+    if watched or scope.eager or is_examined() or any(others) or recording_mode(even_resting=True):
+        return Untraceable("is inside a mode, transform or operator that has to see each call")
+    return unsupported()
+
+
+def run_eagerly(fn: Callable[..., Any], args: Any, kwargs: Any, needs_grad: bool) -> Any:
+    """With `needs_grad`, the function has gradients on, and its results are then detached."""
+    if not needs_grad:
+        with one_call(), eagerly(), higher_order():
             return fn(*args, **kwargs)
 
     def compute() -> Any:
-        given = replaced(_ordinary, (args, kwargs), {})
+        given = ordinary((args, kwargs))
         with torch.enable_grad():
             result = fn(*given[0], **given[1])
-        return replaced(_without_history, result, {})
+        return detached(result)
 
     return run_operator("compile", compute)
+
+
+def ordinary(arguments: Any) -> Any:
+    return replaced(_ordinary, arguments, {})
+
+
+def detached(result: Any) -> Any:
+    """Call it with gradients off."""
+    return replaced(_without_history, result, {})
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

@@ -1,46 +1,43 @@
-"""What `.explain()` says of a trace, and what a warning says of too many."""
+"""What `.explain()` says of one call of a compiled function."""
 
-from gradgrad._compile.guards import Cause
-from gradgrad._compile.variant import Variant
-from gradgrad._trace.refusal import Untraceable
-
-_RESIZE = "Pass a tensor whose size changes as an argument, and write x.shape[0] for len(x)."
-_CHANGES = {
-    "number": ("", "Keep a number that changes in a 0-d tensor, and update that in place."),
-    "shape": ("the shape of ", _RESIZE),
-    "few rows": ("the shape of ", _RESIZE),
-    "tensor": ("the dtype, device or requires_grad of ", "Raise max_traces."),
-    "value": ("", "Keep it the same between calls, or raise max_traces."),
-}
+from gradgrad._compile.running import Step
+from gradgrad._compile.session import Compiler
 
 
-def too_many(limit: int, cause: Cause | None) -> Untraceable:
-    what = f"needs more than max_traces={limit} traces"
-    if cause is None:
-        return Untraceable(f"{what}, counting those for each grad mode and autocast", "Raise it.")
-    part, cure = _CHANGES[cause.kind]
-    where = cause.where if cause.where.line else None
-    return Untraceable(f"{what}, because {part}`{cause.label}` keeps changing", cure, where)
-
-
-def explanation(name: str, variant: Variant, sizes: tuple[int, ...]) -> str:
-    step = variant.step
-    if step.fused is not None:
-        plan = f"its value and {len(step.fused)} gradients are computed in one pass"
-    elif step.attached:
-        plan = "one pass computes its outputs, and another, which repeats it, their gradients"
+def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) -> str:
+    report, programs = session.report, session.programs_run
+    if report.refusal is not None:
+        lines = [f"{name} runs {'in part ' * bool(programs)}eagerly: {report.refusal}"]
+    elif len(programs) == 1:
+        lines = [f"{name} is compiled: {_passes(programs[0][0].step)}."]
+    elif programs:
+        lines = [f"{name} is compiled, as {len(programs)} programs."]
     else:
-        plan = "one pass computes its outputs, which need no gradients"
-    free = ", ".join(f"{symbol} = {n}" for symbol, n in zip(step.graph.sizes, sizes, strict=True))
-    lines = [
-        f"{name} is compiled: {plan}.",
-        f"It has {len(step.graph.nodes)} operators on {len(step.graph.inputs)} tensors. "
-        f"Each call first makes {len(variant.guard.causes)} checks.",
-        f"Sizes that may change without a new trace: {free or 'none'}.",
-        "",
-        step.program.explain(sizes),
-    ]
-    if step.attached and step.fused is None:
-        backward, _ = step.derivative(tuple(step.attached), False)
-        lines += ["", "The backward pass:", backward.program.explain(sizes)]
+        lines = [f"{name} has too little tensor work to compile."]
+    if skips:
+        lines.append("Its Python is skipped while all that it can reach stays the same.")
+    else:
+        why = f"it can reach {unknown}" if unknown else "it does more than make one recording"
+        lines.append(f"Its Python runs on each call, since {why}.")
+    lines += report.obstacle_lines()
+    for (step, _), sizes in programs:
+        graph = step.graph
+        free = ", ".join(f"{symbol} = {n}" for symbol, n in zip(graph.sizes, sizes, strict=True))
+        lines += [
+            "",
+            f"A program of {len(graph.nodes)} operators on {len(graph.inputs)} tensors. "
+            f"Sizes that have changed, and are now free: {free or 'none'}.",
+            step.program.explain(sizes),
+        ]
+        if step.attached and step.fused is None:
+            if (found := step.derivative(tuple(step.attached), False)) is not None:
+                lines += ["", "Its backward pass:", found[0].program.explain(sizes)]
     return "\n".join(lines)
+
+
+def _passes(step: Step) -> str:
+    if step.fused is not None:
+        return f"its value and {len(step.fused)} gradients are computed in one pass"
+    if step.attached:
+        return "one pass computes its outputs, and another, which repeats it, their gradients"
+    return "one pass computes its outputs, which need no gradients"

@@ -1,33 +1,43 @@
-"""A compiled function: finds the trace that serves a call, makes one, or runs eagerly."""
+"""A compiled function: each call is recorded, unless a shortcut serves or recording has not paid."""
 
 import copy
+import inspect
 import sys
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from gradgrad._autodiff.examined import is_examined
-from gradgrad._autodiff.mode import is_twin_mode
-from gradgrad._autodiff.registry import registry_version
-from gradgrad._compile.eager import run_eagerly
-from gradgrad._compile.exclusive import exclusively
-from gradgrad._ir.location import user_location
-from gradgrad._torch.interception import function_mode_count, function_modes, without_function_modes
-from gradgrad._torch.tracing import autocast_is_on, autocast_state, default_device, is_transformed
+from gradgrad._autodiff.scope import one_call
+from gradgrad._compile.eager import detached, obstacle_to_recording, ordinary, run_eagerly
+from gradgrad._compile.report import Report
+from gradgrad._effects.state import Reach
+from gradgrad._record.mode import recording_mode
+from gradgrad._record.nested import undoing
+from gradgrad._record.templates import Parts
+from gradgrad._torch.interception import (
+    function_mode_count,
+    without_function_modes,
+    without_innermost_mode,
+)
+from gradgrad._torch.placeholders import watcher
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.support import unsupported
 from gradgrad.errors import DerivativeError
 
 if TYPE_CHECKING:
-    from gradgrad._compile.attempts import Refusal
-    from gradgrad._compile.variant import Variant
+    from gradgrad._compile.session import Compiler
 
-# An axis of length 0 or 1 broadcasts, so it gets a trace of its own. This many come free.
-_TRACES_FOR_FEW_ROWS = 4
+# After this many calls in a row that ran no program, calls run eagerly for ever longer rests.
+_PATIENCE = 8
+_LONGEST_REST = 1024
+# An axis of length 0 or 1, other strides or another dtype make a new structure of the same calls.
+_STRUCTURES_FOR_A_TRACE = 8
+
+_is_watched = watcher()
 
 
 class Options(NamedTuple):
@@ -38,138 +48,133 @@ class Options(NamedTuple):
 
 
 class CompiledFunction:
-    # Only what `update_wrapper` sets is in `__dict__`, where an enclosing trace looks for state.
+    # Only what `update_wrapper` sets is in `__dict__`, where an enclosing proof looks for state.
     __slots__ = (
-        *("__dict__", "__weakref__", "_fn", "_options", "_name", "_traces", "_shapes"),
-        *("_spent", "_free", "_warned", "_for_instances"),
+        *("__dict__", "__weakref__", "_fn", "_options", "_name", "_traces", "_shortcuts"),
+        *("_calls", "_fruitless", "_rest", "_for_instances", "_reach"),
     )
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
         self._name = getattr(fn, "__qualname__", None) or type(fn).__name__
-        self._traces: dict[Any, list[Variant | Refusal]] = {}
-        self._shapes: dict[int, Sequence[int]] = {}
-        self._spent, self._free = 0, _TRACES_FOR_FEW_ROWS
-        self._warned = False
+        self._traces: dict[Any, set[Any]] = {}  # The structures that it built, by their calls.
+        self._shortcuts: list[Any] = []
+        self._reach: Reach | None = None
+        self._calls = self._fruitless = self._rest = 0
         self._for_instances: dict[int, CompiledFunction] = {}
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`inspect.getfullargspec` does not follow `__wrapped__`."""
+        return inspect.signature(self._fn)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_transformed() or is_examined() or self._options.backend == "eager":
-            return run_eagerly(self._fn, args, kwargs)
-        arguments = args, kwargs
-        if not function_mode_count():
-            settings = _settings()
-            trace, found = self._find(arguments, settings)
-            if found and not (trace.has_objections and trace.objection(found[0])):
-                return trace(*found)
-            return self._call(arguments, settings)
-        # Another mode has to see each operator. These two only decide which operators run.
-        devices = [default_device(mode) for mode in function_modes() if not is_twin_mode(mode)]
-        if None in devices:
-            return run_eagerly(self._fn, args, kwargs)
-        return self._call(arguments, (*_settings(), *devices))
+        if self._shortcuts and not (function_mode_count() or _is_watched() or is_examined()):
+            parts = Parts((*args, kwargs))
+            for shortcut in self._shortcuts:
+                if (result := shortcut(parts)) is not NotImplemented:
+                    return result
+        if (mode := recording_mode()) is not None and self._options.backend != "eager":
+            return self._call(mode.session, args, kwargs)
+        if self._options.backend == "eager" or self._rest:
+            self._rest = max(self._rest - 1, 0)
+            return run_eagerly(self._fn, args, kwargs, self._needs_grad(args, kwargs))
+        if (reason := obstacle_to_recording(in_inference=True)) is not None:
+            if self._options.strict and reason.cure:
+                raise DerivativeError(f"gg.compile cannot compile {self._name}: {reason}")
+            return run_eagerly(self._fn, args, kwargs, self._needs_grad(args, kwargs))
+        return self._recorded(args, kwargs)
 
-    def _find(self, arguments: Any, settings: Any) -> tuple[Any, Any]:
-        """The trace or refusal whose guard holds. A trace comes with its inputs and sizes."""
-        for trace in self._traces.get(settings, ()):
-            found = trace.check(arguments)
-            if type(found) is tuple:
-                return trace, callable(trace) and found
-        return None, None
+    def _recorded(self, args: Any, kwargs: Any) -> Any:
+        from gradgrad._compile.shortcuts import Attempt
 
-    def _call(self, arguments: Any, settings: Any) -> Any:
+        session, attempt = self._session(), None
+        self._calls += 1
+        # The search takes a millisecond, so it is made ever more rarely while it comes to nothing.
+        if self._calls & (self._calls - 1) == 0 and not torch.is_inference_mode_enabled():
+            with without_function_modes():
+                attempt = Attempt(self._fn, args, kwargs)
+        result = self._call(session, args, kwargs, enters=True)
+        if self._options.strict and (reason := session.report.refusal) is not None:
+            raise DerivativeError(f"gg.compile cannot compile {self._name}: {reason}")
         with without_function_modes():
-            trace, found = self._find(arguments, settings)
-            objection = found and trace.objection(found[0])
-            if found and not objection:
-                return trace(*found)
-        if trace is None:
-            return self._first_call(arguments, settings)
-        self._give_up(objection or trace.reason)
-        needs_grad = bool(objection) or trace.may_differentiate
-        return run_eagerly(self._fn, *arguments, may_differentiate=needs_grad)
-
-    def _first_call(self, arguments: Any, settings: Any) -> Any:
-        outcome = self._trace(arguments, settings)
-        if outcome is None:
-            return self._call(arguments, settings)
-        if isinstance(outcome, Untraceable):
-            self._give_up(outcome)
-            return run_eagerly(self._fn, *arguments)
-        doubtful = outcome.may_be_a_mistake or outcome.may_be_set_up
-        if not doubtful:
-            self._give_up(outcome.reason)
-            self._keep(outcome, arguments, settings)
-        # The user's own mistake is raised as eager mode raises it, and set-up really happens.
-        result = run_eagerly(self._fn, *arguments, may_differentiate=outcome.may_differentiate)
-        if doubtful and (outcome := self._trace(arguments, settings)) is not None:
-            self._give_up(outcome if isinstance(outcome, Untraceable) else outcome.reason)
-            if not isinstance(outcome, Untraceable):
-                self._keep(outcome, arguments, settings)
+            if attempt is not None and (shortcut := attempt.shortcut(session, result)):
+                self._shortcuts = [shortcut, *self._shortcuts[:3]]
+        self._fruitless = 0 if session.has_gained() else self._fruitless + 1
+        if self._fruitless >= _PATIENCE and not self._options.strict:
+            self._rest = min(4 * self._fruitless**2 // _PATIENCE, _LONGEST_REST)
         return result
 
-    def _trace(self, arguments: Any, settings: Any) -> "Refusal | Untraceable | None":
-        """Add a trace that serves this call, or say why there can be none."""
-        with exclusively():
-            if problem := unsupported():
-                return problem
-            if self._find(arguments, settings)[0] is not None:
-                return None
-            cause = self._cause(arguments, settings)
-            if self._spent >= self._options.max_traces and not self._is_free(cause):
-                from gradgrad._compile.explanation import too_many
+    def _needs_grad(self, args: Any, kwargs: Any) -> bool:
+        """Whether to turn gradients on, since they are off and the function may differentiate."""
+        if torch.is_grad_enabled():
+            return False
+        if self._reach is None or not (self._reach.unknown or self._reach.holds()):
+            with without_function_modes():
+                self._reach = Reach([self._fn])
+        known = not (self._reach.unknown or Parts((args, kwargs)).foreign)
+        return self._reach.may_differentiate or not known
 
-                return too_many(self._options.max_traces, cause)
-            from gradgrad._compile.attempts import Refusal, trace
+    def _call(self, session: Any, args: Any, kwargs: Any, *, enters: bool = False) -> Any:
+        block = session.entered() if enters else nullcontext()
+        if torch.is_grad_enabled():
+            with one_call(), block:
+                return self._fn(*args, **kwargs)
+        before, needs_grad = session.detaches, self._needs_grad(args, kwargs)
+        with one_call(), torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+            args, kwargs = ordinary((args, kwargs))
+            try:
+                session.detaches = True
+                with block:
+                    result = self._fn(*args, **kwargs)
+            finally:
+                session.detaches = before
+        return detached(result)
 
-            outcome = trace(self._fn, arguments, self._options, self._shapes)
-            if isinstance(outcome, Refusal):
-                return outcome
-            self._keep(outcome, arguments, settings)
-            if (cause := self._cause(arguments, settings)) is not None:
-                return Untraceable(f"depends on `{cause.label}`, which is new each time it is read")
-            return None
+    def _session(self) -> "Compiler":
+        from gradgrad._compile.session import Compiler
 
-    def _cause(self, arguments: Any, settings: Any) -> Any:
-        """What the newest trace assumed that does not hold for this call."""
-        for trace in self._traces.get(settings, ())[:1]:
-            if type(line := trace.check(arguments)) is int:
-                return trace.guard.causes[line]
-        return None
+        built: list[Any] = []
 
-    def _is_free(self, cause: Any) -> bool:
-        return bool(self._free) and cause is not None and cause.kind == "few rows"
+        def may_build(structure: Any, habits: Any, trains: bool) -> bool | Untraceable:
+            # However many programs one call needs, they count as one trace.
+            calls = built[0] if built else tuple(op.name for op, _ in structure.steps)
+            limit, known = self._options.max_traces, self._traces.get(calls)
+            if built or (known is not None and structure in known):
+                return True
+            if known is None and len(self._traces) >= limit:
+                cure = "Raise it, or have each call make the same torch calls."
+                return Untraceable(f"needs more than max_traces={limit} traces", cure)
+            if sum(map(len, self._traces.values())) >= limit * _STRUCTURES_FOR_A_TRACE:
+                cure = "Raise it, or keep dtypes, devices and requires_grad the same."
+                return Untraceable(f"needs more than max_traces={limit} traces", cure)
+            self._traces.setdefault(calls, set()).add(structure)
+            built.append(calls)
+            return True
 
-    def _keep(self, outcome: "Variant | Refusal", arguments: Any, settings: Any) -> None:
-        with exclusively():
-            if self._is_free(self._cause(arguments, settings)):
-                self._free -= 1
-            else:
-                self._spent += 1
-            self._traces[settings] = [outcome, *self._traces.get(settings, ())]
-
-    def _give_up(self, reason: Untraceable) -> None:
-        if self._options.strict:
-            message = f"gg.compile cannot compile {self._name}: {reason}"
-            raise DerivativeError(message) from reason.__cause__
-        if not self._warned:
-            self._warned = True
-            message = f"gg.compile runs {self._name} eagerly: {reason}"
-            warnings.warn_explicit(message, UserWarning, *user_location())
+        options = self._options
+        return Compiler(options.backend, options.cuda_graphs, Report(), may_build, notes_all=True)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """An account of how a call with these arguments runs. It changes no tensor."""
+        """Make this call, take back what it did to tensors, and give an account of how it ran."""
         from gradgrad._compile.explanation import explanation
+        from gradgrad._compile.shortcuts import Attempt
 
         if self._options.backend == "eager":
             return f'{self._name} runs eagerly, as backend="eager" asks.'
-        problem = self._trace((args, kwargs), _settings())
-        trace, found = self._find((args, kwargs), _settings())
-        if found and (problem := trace.objection(found[0])) is None:
-            return explanation(self._name, trace, found[1])
-        problem = problem or trace
-        return f"{self._name} runs eagerly: {getattr(problem, 'reason', problem)}"
+        with nullcontext() if recording_mode() is None else without_innermost_mode():
+            if (reason := obstacle_to_recording(in_inference=True)) is not None:
+                return f"{self._name} runs eagerly: {reason}"
+            session, attempt = self._session(), Attempt(self._fn, args, kwargs)
+            session.rehearses = True
+            with undoing(session) as undo:
+                try:
+                    result = self._call(session, args, kwargs, enters=True)
+                    skips = attempt.shortcut(session, result) is not None
+                finally:
+                    undo()
+            return explanation(self._name, session, skips, attempt.state.unknown)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it has traces for each instance, which go when the instance does."""
@@ -204,7 +209,7 @@ class CompiledFunction:
 
 class CompiledMethod(partial[Any]):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """An account of how a call with these arguments runs. It changes no tensor."""
+        """Make this call, take back what it did to tensors, and give an account of how it ran."""
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
@@ -214,12 +219,3 @@ class CompiledMethod(partial[Any]):
 
     def __reduce__(self) -> Any:
         return getattr, (self.args[0], self.__name__)
-
-
-def _settings() -> tuple[Any, ...]:
-    return (
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-        registry_version(),
-        autocast_is_on() and autocast_state(),
-    )

@@ -1,59 +1,90 @@
-"""A compiled module: another handle on the same parameters, buffers and attributes."""
+"""A compiled module: an instance of a subclass, with the very `__dict__` of the original."""
 
+import copy
+from collections.abc import Callable
+from functools import wraps
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from gradgrad._compile.function import CompiledFunction, Options
-from gradgrad._torch.internals import MODULE_SHARED_METHODS, MODULE_SHARED_STATE
+
+# Trainers call these to set up and to save. They hold no step of training.
+_LEFT_ALONE = frozenset(vars(nn.Module)) - {"forward", "__call__"}
 
 
 class CompiledModule(nn.Module):
-    """Only its forward and backward hooks are its own. They run eagerly, around the trace."""
+    """The class that a module stored in format 1 names. Loading makes it one of today's."""
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
-        own = {k: v for k, v in vars(nn.Module()).items() if k not in MODULE_SHARED_STATE}
-        vars(self).update(own, __wrapped__=module, _compiled=CompiledFunction(module, options))
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """An account of how a call with these arguments runs."""
-        return self._compiled.explain(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if "__wrapped__" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name in ("__class__", "forward"):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self.__wrapped__, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.__wrapped__, name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__wrapped__[key]
-
-    def __dir__(self) -> list[str]:
-        return sorted({*dir(self.__wrapped__), "explain"})
-
-    def __repr__(self) -> str:
-        return f"gg.compile({self.__wrapped__!r})"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module = state["__wrapped__"]
+        self.__class__ = _compiled_class(module, state["_compiled"]._options)
+        object.__setattr__(self, "__dict__", vars(module))
+        # In that format the wrapper had hooks of its own.
+        for name, hooks in state.items():
+            if "_hooks" in name and isinstance(hooks, dict):
+                vars(module)[name].update(hooks)
 
 
-def _delegate(name: str) -> None:
-    def method(self: CompiledModule, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.__wrapped__, name)(*args, **kwargs)
-        return self if result is self.__wrapped__ else result
-
-    method.__name__ = name
-    setattr(CompiledModule, name, method)
+def compiled_module(module: nn.Module, options: Options) -> nn.Module:
+    compiled = object.__new__(_compiled_class(module, options))
+    object.__setattr__(compiled, "__dict__", vars(module))
+    return compiled
 
 
-for _name in MODULE_SHARED_METHODS:
-    _delegate(_name)
+def _compiled_class(module: nn.Module, options: Options) -> type[nn.Module]:
+    base = type(module)
+
+    def is_original(self: nn.Module) -> bool:
+        """Libraries for meta-learning make other instances of a module's class."""
+        return vars(self) is vars(module)
+
+    def compiled(name: str) -> tuple[Callable[..., Any], CompiledFunction]:
+        plain = getattr(base, name)
+        of_any = CompiledFunction(plain, options)
+        own = CompiledFunction(module if name == "__call__" else plain.__get__(module), options)
+
+        @wraps(plain)
+        def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_original(self):
+                return of_any(self, *args, **kwargs)
+            result = own(*args, **kwargs)
+            return self if result is module else result
+
+        return method, own
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        original = module
+        if not is_original(self):
+            vars(original := object.__new__(base)).update(vars(self))
+        return compiled_module, (original, options)
+
+    def missing(self: nn.Module, name: str) -> Any:
+        # A lazy or parametrized module changes its own class.
+        return getattr(module, name) if is_original(self) else base.__getattr__(self, name)
+
+    names = {name for kind in base.__mro__ for name in vars(kind) if _is_a_step(base, name)}
+    methods = {name: compiled(name) for name in (*names, "__call__")}
+    namespace = {
+        **{name: method for name, (method, _) in methods.items()},
+        "explain": staticmethod(methods["__call__"][1].explain),
+        "__wrapped__": module,
+        "__reduce_ex__": reduce,
+        "__deepcopy__": lambda self, memo: compiled_module(
+            *copy.deepcopy(reduce(self, 0)[1], memo)
+        ),
+        "__getattr__": missing,
+        "__module__": __name__,
+        "__doc__": base.__doc__,
+    }
+    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
+
+
+def _is_a_step(kind: type, name: str) -> bool:
+    """Whether this is a public method that the user's own class, or a library's, has added."""
+    if name.startswith("_") or name in _LEFT_ALONE:
+        return False
+    owner = next(base for base in kind.__mro__ if name in vars(base))
+    ours = name == "forward" or not owner.__module__.startswith("torch.")
+    return ours and type(vars(owner)[name]) is FunctionType

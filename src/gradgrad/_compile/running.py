@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.program import Fresh, Program
-from gradgrad._backend.replay import Replay
 from gradgrad._backend.source import Source
-from gradgrad._compile.exclusive import exclusively
+from gradgrad._compile.replays import Replay, pull_back_by_replay, pullback_of
 from gradgrad._ir.graph import Graph
 from gradgrad._ir.location import user_location
+from gradgrad._scan.recording import draws
 from gradgrad._torch.interception import in_dispatch_mode, in_forward_mode
 from gradgrad._torch.tracing import (
     autocast_is_on,
@@ -22,44 +22,52 @@ from gradgrad._torch.tracing import (
     lean_apply,
     scaled,
     storage_id,
-    version,
-    versions,
     without_autocast,
 )
+from gradgrad._torch.tracing import versions as versions_of
+from gradgrad._trace.exclusive import exclusively
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Stage
-from gradgrad.errors import DerivativeError, StaleGraphError
+from gradgrad.errors import StaleGraphError
 
 Build = Callable[[Graph], Program]
 
 
 class Step:
-    """A stage, ready to run. Its results are the stage's, its draws, and then any gradients."""
+    """A stage, ready to run. Its results are the stage's, and then any gradients.
 
-    def __init__(self, stage: Stage, build: Build, symbols: dict[Any, int]) -> None:
-        self.stage, self._build, self._symbols = stage, build, symbols
+    `replay` computes the same in eager mode, for the derivatives that no program can give.
+    """
+
+    def __init__(self, stage: Stage, build: Build, symbols: dict[Any, int], replay: Replay) -> None:
+        if any(draws(node.op) for node in stage.effects):
+            raise Untraceable("draws at random in a backward pass")
+        self.stage, self._build, self._symbols, self.replay = stage, build, symbols, replay
         self.attached = [
             i for i, y in enumerate(stage.outputs) if y is not None and y.requires_grad
         ]
         self.sources = [i for i, x in enumerate(stage.inputs) if x is not None and x.requires_grad]
         self.where = user_location()
         self.count = len(stage.results)
-        self.kept = self.count + len(stage.draws())
         self.fused: list[int] | None = None  # The sources whose gradients it computes at once.
-        self.linear = False  # Whether those may be scaled, to serve for any seed.
+        self.loss = 0  # Those are of this one of the attached outputs.
+        self.linear = False  # Whether they may be scaled, to serve for any seed.
         self._gradients: Stage | None = None
-        self._derivatives: dict[Any, tuple[Step, list[int]]] = {}
+        self._derivatives: dict[Any, tuple[Step, list[int]] | None] = {}
 
-    def fuse(self, *, linear: bool) -> None:
-        """Compute the gradients of the first attached output, a scalar, along with it."""
+    def fuse(self, output: int, *, linear: bool) -> None:
+        """Compute the gradients of `output`, a scalar, along with it."""
         self._gradients, reached = self.stage.derivative(
-            self.attached[:1], self.sources, again=False, unit=True
+            [output], self.sources, again=False, unit=True
         )
+        if any(draws(node.op) for node in self._gradients.effects):
+            raise Untraceable("draws at random in a backward pass")
         self.fused, self.linear = [self.sources.index(i) for i in reached], linear
+        self.loss = self.attached.index(output)
 
     @cached_property
     def graph(self) -> Graph:
-        results, more = [*self.stage.results, *self.stage.draws()], self._gradients
+        results, more = self.stage.results, self._gradients
         with exclusively():
             graph = self.stage.graph(
                 results + (more.results if more else []), more.effects if more else ()
@@ -74,11 +82,6 @@ class Step:
         self._row_major = [value.order is None for value in graph.outputs]
         with exclusively():
             return self._build(graph)
-
-    @cached_property
-    def reads(self) -> list[int]:
-        read = {*(v for node in self.graph.nodes for v in node.reads()), *self.graph.outputs}
-        return [i for i, value in enumerate(self.graph.inputs) if value in read]
 
     def run(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
         """The results, each in memory of its own. Grad mode must be off."""
@@ -101,26 +104,23 @@ class Step:
             taken.add(memory)
         return results
 
-    def __call__(self, inputs: list[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
-        """The results, attached to `inputs`. Grad mode must be on."""
-        call = _Call(self, inputs, sizes)
-        # An output may require grad for the sake of a leaf that the function made and dropped.
-        _apply(call, *([inputs[i] for i in self.sources] or [torch.empty(0, requires_grad=True)]))
-        results, call.results = call.results, []
-        return results
-
-    def derivative(self, seeded: tuple[int, ...], again: bool) -> "tuple[Step, list[int]]":
+    def derivative(self, seeded: tuple[int, ...], again: bool) -> "tuple[Step, list[int]] | None":
         """The step that pulls back seeds for the outputs `seeded`, and the sources it reaches."""
         if (seeded, again) not in self._derivatives:
             with exclusively():
-                stage, reached = self.stage.derivative(seeded, self.sources, again=again)
-                step = Step(stage, self._build, self._symbols)
-                self._derivatives[seeded, again] = step, [self.sources.index(i) for i in reached]
+                try:
+                    stage, reached = self.stage.derivative(seeded, self.sources, again=again)
+                    replay = pullback_of(self.replay, seeded, reached)
+                    step = Step(stage, self._build, self._symbols, replay)
+                    made = step, [self.sources.index(i) for i in reached]
+                except Exception:  # Eager mode has the derivative, or the error for its lack.
+                    made = None
+                self._derivatives[seeded, again] = made
         return self._derivatives[seeded, again]
 
     @cached_property
     def _sizes_fit(self) -> Callable[..., bool]:
-        """A derivative may be traced after the guard was written, and assume more about sizes."""
+        """A derivative may be traced after its function, and assume more about sizes."""
         sizes, source = self.stage.session.recorder.shapes.sizes, Source(self._symbols)
         conditions = [
             c for c in sizes.conditions() if getattr(c, "free_symbols", set()) <= {*self._symbols}
@@ -132,47 +132,42 @@ class Step:
         return source.function("sizes")
 
     def pull_back(
-        self, call: "_Call", seeds: Sequence[Tensor | None]
-    ) -> tuple[Sequence[Tensor], list[int]]:
+        self, run: "Run", seeds: Sequence[Tensor | None]
+    ) -> tuple[Sequence[Tensor | None], Sequence[int]]:
+        """Gradients, and which of the sources they belong to."""
         given = [seed for seed in seeds if seed is not None]
         seeded = tuple(i for i, seed in zip(self.attached, seeds, strict=True) if seed is not None)
         again = torch.is_grad_enabled()
-        try:
-            step, reached = self.derivative(seeded, again)
-        except Untraceable as refusal:
-            raise DerivativeError(
-                f"The compiled function first called at {self.where} lacks this derivative: "
-                f"{refusal}"
-            ) from refusal.__cause__
+        if run.borrowed is None:
+            changed = [a != b for a, b in zip(versions_of(run.sources), run.versions, strict=True)]
+        elif versions_of(run.inputs) == run.borrowed:
+            changed = [False] * len(run.sources)
+            run.inputs, run.borrowed = [x.detach().clone() for x in run.inputs], None
+            run.versions = versions_of(run.sources)
+        else:
+            raise StaleGraphError(
+                f"A tensor that the code first compiled at {self.where} read has since been "
+                "modified by an inplace operation, such as optimizer.step(). Call backward() "
+                "first, or run the code again."
+            )
+        found = None
+        if not any(changed) and not any(map(_is_unusual, given)):
+            found = self.derivative(seeded, again)
+        if found is None or not found[0]._sizes_fit(run.sizes):
+            sources = dict(zip(self.sources, zip(run.sources, changed, strict=True), strict=True))
+            replay = lambda inputs: self.replay(inputs, run.numbers)  # noqa: E731
+            gradients = pull_back_by_replay(replay, run.inputs, sources, seeded, given)
+            return gradients, range(len(self.sources))
+        step, reached = found
         if not reached:
             return [], []
-        if not step._sizes_fit(call.sizes):
-            raise DerivativeError(
-                "this derivative of a compiled function holds only for the sizes that it was "
-                "traced with. Compile the function once for each size."
-            )
-        if any(
-            version(call.inputs[i]) != call.versions[i]
-            for i in step.reads
-            if i < len(call.versions)
-        ):
-            raise StaleGraphError(
-                f"A tensor that the compiled function first called at {self.where} read has since "
-                "been modified by an inplace operation, such as optimizer.step(). Call backward() "
-                "first, or call the function again."
-            )
-        inputs = [*call.inputs, *given]
-        if any(map(_is_unusual, given)):
-            if again:
-                raise DerivativeError(
-                    "a batched or forward-mode derivative of a compiled function's output cannot "
-                    "be differentiated again. Take it inside the compiled function."
-                )
-            return Replay(step.graph)(inputs, call.sizes)[: step.count], reached
         if again and step.attached:
-            return step(inputs, call.sizes)[: step.count], reached
+            inputs = [*run.inputs, *(seed.detach().clone() for seed in given)]
+            return Run(
+                step, inputs, [*run.sources, *given], run.sizes, run.numbers
+            ).attach(), reached
         with torch.no_grad():
-            return step.run(inputs, call.sizes)[: step.count], reached
+            return step.run([*run.inputs, *given], run.sizes), reached
 
 
 def _is_unusual(seed: Tensor) -> bool:
@@ -183,63 +178,85 @@ def _is_unusual(seed: Tensor) -> bool:
     return dual or is_batched(seed) or seed.layout is not torch.strided
 
 
-class _Call:
-    __slots__ = ("gradients", "inputs", "pending", "results", "sizes", "step", "versions")
+class Run:
+    """One run of `step` on `inputs`. Its gradients go to `sources`, one for each of the step's."""
+
+    __slots__ = (
+        *("frees", "gradients", "inputs", "numbers", "pending", "results", "sizes", "sources"),
+        *("borrowed", "step", "versions"),
+    )
     gradients: Sequence[Tensor] | None
     pending: set[int]
     results: list[Tensor]
-    versions: list[int]
 
-    def __init__(self, step: Step, inputs: list[Tensor], sizes: tuple[int, ...]) -> None:
-        self.step, self.inputs, self.sizes = step, inputs, sizes
+    def __init__(
+        self,
+        step: Step,
+        inputs: list[Tensor],
+        sources: list[Tensor],
+        sizes: tuple[int, ...],
+        numbers: Sequence[Any],
+        versions: list[int] | None = None,
+    ) -> None:
+        self.step, self.inputs, self.sources = step, inputs, sources
+        self.sizes, self.numbers = sizes, numbers
+        self.versions = versions_of(sources) if versions is None else versions
+        self.borrowed: list[int] | None = None  # The inputs' versions, if they are no copies.
+        # For an attached output, the others whose history a backward pass from it frees too.
+        self.frees: dict[int, set[int]] = {}
+
+    def attach(self) -> list[Tensor]:
+        """The results, attached to the sources. Grad mode must be on."""
+        # An output may require grad for the sake of a leaf that the recording made and dropped.
+        _apply(self, *(self.sources or [torch.empty(0, requires_grad=True)]))
+        results, self.results = self.results, []
+        return results
 
 
 class CompiledStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *sources: Tensor) -> Any:
-        step, inputs = call.step, call.inputs
-        results = call.results = step.run(inputs, call.sizes)
-        call.versions = versions(inputs)
-        call.inputs = inputs + results[step.count : step.kept]
-        call.gradients = results[step.kept :]
-        ctx.call, ctx.where = call, step.where
+    def forward(ctx: Any, run: Run, *sources: Tensor) -> Any:
+        step = run.step
+        results = step.run(run.inputs, run.sizes)
+        run.results, run.gradients = results[: step.count], results[step.count :]
+        ctx.run, ctx.where = run, step.where
         ctx.set_materialize_grads(False)
         if len(step.attached) == 1:
             return results[step.attached[0]]
-        call.pending = set(range(len(step.attached)))
+        run.pending = set(range(len(step.attached)))
         return tuple(results[i] for i in step.attached)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        call, seed = ctx.call, seeds[0]
-        if call is None:
+        run, seeded = ctx.run, [i for i, seed in enumerate(seeds) if seed is not None]
+        returned: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if not seeded:
+            return tuple(returned)
+        if run is None:
             raise StaleGraphError(
                 "Trying to backward through the graph a second time: an earlier pass has freed "
-                f"what the compiled function first called at {ctx.where} saved. Call it again "
+                f"what the code that was first compiled at {ctx.where} saved. Run it again "
                 "on every step, or give the first pass retain_graph=True."
             )
-        step, kept = call.step, graph_is_kept()
+        step, kept = run.step, graph_is_kept()
         gradients: Any = None
-        alone = len(seeds) == 1 or all(s is None for s in seeds[1:])
-        if seed is not None and alone and step.fused is not None and not torch.is_grad_enabled():
-            gradients, reached = _scaled(call, seed, kept), step.fused
-        if gradients is None and any(seed is not None for seed in seeds):
-            gradients, reached = step.pull_back(call, seeds)
+        if step.fused is not None and seeded == [step.loss] and not torch.is_grad_enabled():
+            gradients, reached = _scaled(run, seeds[step.loss], kept), step.fused
+        if gradients is None:
+            gradients, reached = step.pull_back(run, seeds)
         # As in eager mode, a pass frees only what belongs to the outputs that it went through.
         if len(seeds) > 1 and not kept:
-            call.pending -= {i for i, seed in enumerate(seeds) if seed is not None}
-        if not kept and (len(seeds) == 1 or not call.pending):
-            ctx.call = None
-        returned: list[Tensor | None] = [None] * (1 + (len(step.sources) or 1))
-        if gradients:
-            for position, gradient in zip(reached, gradients, strict=True):
-                returned[1 + position] = gradient
+            run.pending.difference_update(seeded, *(run.frees.get(i, ()) for i in seeded))
+        if not kept and (len(seeds) == 1 or not run.pending):
+            ctx.run = None
+        for position, gradient in zip(reached, gradients, strict=True):
+            returned[1 + position] = gradient
         return tuple(returned)
 
 
-def _scaled(call: _Call, seed: Tensor, kept: bool) -> Sequence[Tensor] | None:
+def _scaled(run: Run, seed: Any, kept: bool) -> Sequence[Tensor] | None:
     """The gradients that were computed with the output, for `seed`. `None` if they do not serve."""
-    gradients, linear = call.gradients, call.step.linear
+    gradients, linear = run.gradients, run.step.linear
     if not gradients:
         return gradients
     if not seed.is_cpu or in_dispatch_mode() or _is_unusual(seed):
@@ -249,7 +266,7 @@ def _scaled(call: _Call, seed: Tensor, kept: bool) -> Sequence[Tensor] | None:
         return [g * seed for g in gradients] if _is_unusual(seed) else scaled(gradients, seed)
     factor = seed.item()
     if factor == 1 and not kept:
-        call.gradients = None  # Autograd may add to them in place.
+        run.gradients = None  # Autograd may add to them in place.
         return gradients
     return scaled(gradients, factor) if linear or factor == 1 else None
 

@@ -87,8 +87,6 @@ def announce(wrapper: Any) -> None:
         if any(wrapper is met for met in call.wrappers):
             return
         call.wrappers.append(wrapper)
-        if call.traced:
-            return
     trains = torch.is_grad_enabled() if call is None else call.trains
     syncs = trains and wrapper.require_backward_grad_sync
     if trains and not syncs and parallel.is_learning_static_graph(wrapper):
@@ -107,7 +105,7 @@ def announce(wrapper: Any) -> None:
 def join_running_wrapper() -> None:
     """A wrapped module that takes derivatives in its own `forward` misses parameters too."""
     wrapper = parallel.running_wrapper()
-    if wrapper is None or (scope.call is not None and scope.call.traced):
+    if wrapper is None:
         return
     trains = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
     # A static graph finds its own unused parameters, as it sees the output of the whole loss.

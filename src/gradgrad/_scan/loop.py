@@ -4,11 +4,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from gradgrad._autodiff.examined import is_examined
+from gradgrad._effects.state import Reach
 from gradgrad._ir.location import user_location
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
 from gradgrad._trace.refusal import Untraceable
@@ -74,8 +75,12 @@ def loop(
     *,
     reverse: bool = False,
     recompute: bool = False,
+    source: Any = None,
 ) -> tuple[Tensors, Tensors]:
-    """The last carries, and the stacked `ys` in the order of `xs`."""
+    """The last carries, and the stacked `ys` in the order of `xs`.
+
+    `source` is the user's function behind `step`, if there is one.
+    """
     short = type(length) is int and length < 2
     traced = is_traced()
     if short or not (traced or (recompute and torch.is_grad_enabled() and _may_be_a_node())):
@@ -84,6 +89,10 @@ def loop(
     try:
         if problem := unsupported():
             raise Untraceable(problem.what, problem.cure)
+        if source is not None and (state := Reach([source])).unknown:
+            raise Unrollable(f"can reach {state.unknown}, whose state a trace would not follow")
+        if source is not None and state.may_mutate and not reverse:
+            return _after_a_trial(step, carries, xs, invariants, length, recompute, state)
         # The tracer takes a second to import.
         from gradgrad._scan import capture, node
 
@@ -98,12 +107,35 @@ def loop(
         return flat[: len(carries)], flat[len(carries) :]
     results = python_loop(step, carries, xs, invariants, length, reverse)
     if recompute:
-        where = user_location()
-        message = (
-            f"this scan keeps the intermediates of every step, as it cannot recompute: {reason}"
-        )
-        warnings.warn_explicit(message, UserWarning, where.file, where.line)
+        _warn(reason)
     return results
+
+
+def _after_a_trial(
+    step: Step,
+    carries: Tensors,
+    xs: Tensors,
+    invariants: Tensors,
+    length: int,
+    recompute: bool,
+    state: Reach,
+) -> tuple[Tensors, Tensors]:
+    """The first step runs as it is, to show whether it changes any of `state`."""
+    carries, first = step(carries, [x[0] for x in xs], invariants)
+    rest = step, carries, [x[1:] for x in xs], invariants, length - 1
+    if (changed := state.changed()) is None:
+        carries, ys = loop(*rest, recompute=recompute)
+    else:
+        carries, ys = python_loop(*rest, False)
+        if recompute:
+            _warn(Unrollable(f"changes `{changed}`"))
+    return carries, [torch.cat([y[None], more]) for y, more in zip(first, ys, strict=True)]
+
+
+def _warn(reason: Exception) -> None:
+    where = user_location()
+    message = f"this scan keeps the intermediates of every step, as it cannot recompute: {reason}"
+    warnings.warn_explicit(message, UserWarning, where.file, where.line)
 
 
 def python_loop(

@@ -8,7 +8,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -17,8 +17,6 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from gradgrad._ir.location import is_user_file, user_location
-from gradgrad._scan.loop import Unrollable, traced_steps
-from gradgrad._torch.functorch import tracing
 from gradgrad._torch.writes import OuterWrites
 from gradgrad.errors import DerivativeError
 
@@ -30,20 +28,24 @@ _AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used 
 
 @contextmanager
 def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
-    before = _state(step)
-    watch: Any = nullcontext()
-    if traced := traced_steps():
-        from gradgrad._scan.watching import StepWatcher
-
-        watch = StepWatcher(step)
     try:
-        with OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")), watch:
+        with (
+            refusing_python_effects(step),
+            OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")),
+        ):
             yield
     except RuntimeError as error:
         # Autograd objects to some of these writes before we see them.
         if not isinstance(error, DerivativeError) and _AUTOGRADS_REFUSAL.search(str(error)):
             _refuse_write(f"the one at {user_location()}")
         raise
+
+
+@contextmanager
+def refusing_python_effects(step: Callable[..., Any]) -> Iterator[None]:
+    """Effects that lie deeper than this looks are no error: they make the scan a Python loop."""
+    before = _state(step)
+    yield
     after = _state(step)
     for name in before.keys() & after.keys():
         if before[name] != after[name]:
@@ -51,10 +53,6 @@ def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
                 f"scan at {user_location()} needs a pure step, but this one changes {name}. "
                 + (_CURE if "random" not in name else "Draw with torch, or pass the draws as xs.")
             )
-    if traced and (effects := watch.effects()):
-        # These lie deeper, and may be as harmless as a cache. A Python loop is right either way.
-        watch.state.undo()
-        raise Unrollable(f"{effects[0].what} at {effects[0].where}")
 
 
 def _refuse_write(writer: str) -> NoReturn:
@@ -67,8 +65,7 @@ def _refuse_write(writer: str) -> NoReturn:
 
 def _state(step: Callable[..., Any]) -> dict[str, object]:
     """A summary of each variable that `step` can reach, which changes when the variable does."""
-    # A trace refuses Python's randomness by itself, and would take this for a draw.
-    state: dict[str, object] = {} if tracing() else dict(_generators())
+    state: dict[str, object] = dict(_generators())
     seen: set[int] = set()
 
     def visit(name: str, thing: Any, depth: int) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._ir.location import user_location
-from gradgrad._scan.loop import Tensors, autocast_dtype, loop
+from gradgrad._scan.loop import Step, Tensors, autocast_dtype, loop
 from gradgrad._scan.purity import refusing_effects
 from gradgrad._torch.pytree import key_paths, tree_flatten, tree_unflatten
 
@@ -38,15 +38,28 @@ def scan(
             "Write scan(step, carry, xs)."
         )
 
-    def run() -> tuple[Carry, Any]:
-        carries, inputs = _Tree("carry", carry), _Tree("xs", xs)
-        flat_step = _FlatStep(step, carries, inputs)
-        steps = _length(inputs, length)
-        last, ys = loop(flat_step, carries.tensors, inputs.tensors, (), steps, recompute=recompute)
-        assert flat_step.y is not None
-        return carries.rebuild(last), flat_step.y.rebuild(ys)
+    def run_loop(flat: Step, carries: Tensors, inputs: Tensors, steps: int) -> Any:
+        return loop(flat, carries, inputs, (), steps, recompute=recompute, source=step)
 
-    return run_operator("scan", run)
+    return run_operator(
+        "scan", lambda: scan_with(run_loop, refusing_effects, step, carry, xs, length)
+    )
+
+
+def scan_with(
+    run_loop: Callable[[Step, Tensors, Tensors, int], tuple[Tensors, Tensors]],
+    check: Callable[[Any], AbstractContextManager[None]],
+    step: Callable[..., Any],
+    carry: Any,
+    xs: Any,
+    length: int | None,
+) -> tuple[Any, Any]:
+    """`run_loop` takes flat tensors, and `check(step)` is open around the first step."""
+    carries, inputs = _Tree("carry", carry), _Tree("xs", xs)
+    flat_step = _FlatStep(step, carries, inputs, check)
+    last, ys = run_loop(flat_step, carries.tensors, inputs.tensors, _length(inputs, length))
+    assert flat_step.y is not None
+    return carries.rebuild(last), flat_step.y.rebuild(ys)
 
 
 class _Tree:
@@ -147,8 +160,8 @@ def _length(xs: _Tree, length: int | None) -> int:
 class _FlatStep:
     """The user's step, on flat tensors. `y` is what its first call gave."""
 
-    def __init__(self, step: Callable[..., Any], carry: _Tree, xs: _Tree) -> None:
-        self._step, self._carry, self._xs = step, carry, xs
+    def __init__(self, step: Callable[..., Any], carry: _Tree, xs: _Tree, check: Any) -> None:
+        self._step, self._carry, self._xs, self._check = step, carry, xs, check
         self.y: _Tree | None = None
 
     def __call__(self, carries: Tensors, xs: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
@@ -156,7 +169,7 @@ class _FlatStep:
         # one, as it is in a traced step, even if that part made another in the step before.
         if torch.is_grad_enabled():
             carries = [part.view_as(part) if part.requires_grad else part for part in carries]
-        with refusing_effects(self._step) if self.y is None else nullcontext():
+        with self._check(self._step) if self.y is None else nullcontext():
             result = self._step(self._carry.rebuild(carries), self._xs.rebuild(xs))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(

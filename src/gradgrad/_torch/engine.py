@@ -10,6 +10,8 @@ from torch.autograd.graph import Node
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _RUN_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+# The inputs of each backward pass that is running. On a GPU, its nodes run on other threads.
+_asked: dict[object, Any] = {}
 
 
 def wrap_engine(around: Around) -> None:
@@ -25,7 +27,12 @@ def wrap_engine(around: Around) -> None:
     class Engine(type(engine)):  # type: ignore[misc]
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            return around(run, args, kwargs)
+            token = object()
+            try:
+                _asked[token] = run_arguments(args, kwargs)[1]
+                return around(run, args, kwargs)
+            finally:
+                _asked.pop(token, None)
 
     Variable._execution_engine = Engine()
 
@@ -34,6 +41,19 @@ def run_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, A
     """The roots and the inputs of a backward pass: tensors, or gradient edges."""
     given = dict(zip(_RUN_ARGUMENTS, args, strict=False)) | kwargs
     return given.get("tensors", ()), given.get("inputs", ())
+
+
+def asked_edges() -> set[tuple[Node | None, int]]:
+    """Where the backward passes that are running now have been asked for a gradient."""
+    return {(node_of(x), x.output_nr) for inputs in [*_asked.values()] for x in inputs or ()}
+
+
+def saves_tensors(node: Node) -> bool:
+    """Whether a second backward pass through `node` is sure to fail."""
+    if function_class(node):
+        return False
+    saved = (getattr(node, name[4:]) for name in dir(node) if name.startswith("_raw_saved_"))
+    return any(isinstance(value, Tensor) for value in saved)
 
 
 def node_of(root: Any) -> Node | None:

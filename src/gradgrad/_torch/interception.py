@@ -20,6 +20,13 @@ def function_modes() -> list[TorchFunctionMode]:
     return [torch._C._get_function_stack_at(i) for i in range(function_mode_count())]
 
 
+def innermost_function_mode() -> TorchFunctionMode | None:
+    """The mode that is the first to see a call."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return None
+    return torch._C._get_function_stack_at(function_mode_count() - 1)
+
+
 def in_dispatch_mode() -> bool:
     """Whether a dispatch mode, such as a tracer or fake tensors, is on."""
     return torch._C._len_torch_dispatch_stack() > 0

@@ -1,57 +1,62 @@
-"""Which of PyTorch's Python code can hold a user's state, and where a module keeps its own."""
+"""Which of PyTorch's Python code keeps no state, and where a module keeps its own."""
 
-import contextlib
 from functools import cache
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-MODULE_SHARED_STATE = (
-    *(*MODULE_TABLES, "training", "_non_persistent_buffers_set"),
-    *("_state_dict_hooks", "_state_dict_pre_hooks"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
-# A module's class may override these.
-MODULE_SHARED_METHODS = (
-    *("train", "eval", "to", "_apply", "state_dict", "load_state_dict", "_load_from_state_dict"),
-)
-# Recurrent layers keep lists of their weights under such names, and renew them by themselves.
-MODULE_CACHE = "_flat_weight"
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# A call of a module reads its hooks and `forward`. The code that does so need not be followed.
-MODULE_CALL = nn.Module._call_impl.__code__
-MODULE_BIRTHS = (nn.Module.__init__.__code__, nn.Module.__setstate__.__code__)
-MODULE_PLUMBING = (
-    MODULE_CALL,
-    *(code for code in MODULE_CALL.co_consts if isinstance(code, type(MODULE_CALL))),
-    nn.Module.__call__.__code__,
-    nn.Module.__getattr__.__code__,
-)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+# What a call of any module may read.
+MODULE_STATE = frozenset({"_parameters", "_buffers", "_modules", *_HOOKS})
+_BOOKKEEPING = frozenset(vars(nn.Module())) - MODULE_STATE - {"training"}
 
-_TORCH = Path(torch.__file__).parent
-_GRADGRAD = Path(__file__).parents[1]
-_STATEFUL = ("nn", "distributions", "optim", "ao", "fx/graph_module.py", "utils/data")
-_STATELESS = ("nn/functional.py", "nn/attention", "nn/_reduction.py", "nn/parameter.py")
+# All that these do, they do through torch calls, or undo before they return.
+_STATELESS = (
+    *("gradgrad", "contextlib", "abc", "typing", "torch._tensor", "torch.functional"),
+    *("torch.nn.functional", "torch.nn.attention", "torch.nn.parameter", "torch._jit_internal"),
+    *("torch.nn.utils.rnn", "torch.nn.utils.stateless", "torch._functorch", "torch.overrides"),
+    *("torch.autograd.functional", "torch.autograd.function", "torch.autograd.grad_mode"),
+    *("torch.amp.autocast_mode", "torch.utils._contextlib", "torch.utils.checkpoint"),
+)
+_FUNCTIONS = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
+_READ_OTHER_MEMORY = ("from_numpy", "from_file", "frombuffer")
 
 
 @cache
-def is_trusted(file: str) -> bool:
-    """Whether code in `file` depends only on its arguments and on modes that are guarded apart."""
-    path = Path(file)
-    if path.is_relative_to(_TORCH):
-        inner = path.relative_to(_TORCH).as_posix()
-        return inner.startswith(_STATELESS) or not inner.startswith(_STATEFUL)
-    return path.is_relative_to(_GRADGRAD) or file in ("<frozen gradgrad>", contextlib.__file__)
+def is_stateless(module: str) -> bool:
+    return module == "torch.autograd" or f"{module}.".startswith(tuple(f"{m}." for m in _STATELESS))
 
 
-def is_reparametrization(file: str) -> bool:
-    """Whether `file` has a hook that computes a module's weight anew before each call."""
-    names = ("weight_norm.py", "spectral_norm.py", "prune.py")
-    return Path(file) in [_TORCH / "nn" / "utils" / name for name in names]
+def differentiates(module: str) -> bool:
+    """Whether a function of this stateless module may take a derivative."""
+    takers = ("torch.autograd.functional", "torch._functorch", "gradgrad")
+    return module == "torch.autograd" or module.startswith(takers)
 
 
-@cache
-def is_torch_file(file: str) -> bool:
-    return Path(file).is_relative_to(_TORCH)
+def is_layer(module: str) -> bool:
+    return module.startswith("torch.nn.modules.")
+
+
+def is_torch_module(module: str) -> bool:
+    return module.partition(".")[0] == "torch"
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Recurrent layers keep lists of their weights under `_flat_weight`, and renew them."""
+    return name in _BOOKKEEPING or name.startswith("_flat_weight")
+
+
+def is_flag(thing: Any) -> bool:
+    """Whether `thing` is a member of one of PyTorch's enumerations in C++."""
+    return hasattr(type(thing), "__members__") and is_torch_module(type(thing).__module__)
+
+
+def is_pure_builtin(function: Any) -> bool:
+    """Whether a function mode sees each call of `function`, or it gives what a guard checks."""
+    if function in (torch.is_grad_enabled, torch.get_default_dtype, torch.Size, torch.device):
+        return True
+    if function.__module__ not in _FUNCTIONS or function.__name__ in _READ_OTHER_MEMORY:
+        return False
+    return function.__module__ != "torch" or hasattr(torch._C._VariableFunctions, function.__name__)

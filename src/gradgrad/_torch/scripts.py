@@ -16,14 +16,14 @@ def script_name(script: Any) -> str:
     return script.name if owner is None else owner._type().name()
 
 
-def script_operators(script: Any) -> set[str]:
+def script_operators(script: Any, *, in_any_mode: bool = False) -> set[str]:
     """The names of the ATen operators that `script` calls, but for norms in eval mode."""
     found = set()
     for node in _nodes(script.inlined_graph):
         name = node.kind().removeprefix("aten::")
         if name in _TRAINING_FLAG:
             flag = node.inputsAt(_TRAINING_FLAG[name]).toIValue()
-            if flag is None and name == "batch_norm":
+            if flag is None and name == "batch_norm" and not in_any_mode:
                 flag = _may_train(getattr(script, "owner", None))
             if flag is False:
                 continue

@@ -1,7 +1,7 @@
 """Tensors that hold no data, and the shapes that operators give when applied to them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -107,8 +107,8 @@ def _check_dtypes(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
 class Shapes:
     """Works out the layouts of results, once for each operator and layouts of its arguments."""
 
-    def __init__(self, unwatched: Callable[..., Any]) -> None:
-        self.sizes = Sizes(unwatched)
+    def __init__(self) -> None:
+        self.sizes = Sizes()
         self.known: dict[Any, Any] = {}
         self._layouts: dict[Any, Layout] = {}
         self._mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)

@@ -48,7 +48,7 @@ def _remember(name: str, key: Callable[..., Any]) -> None:
         question = name, key(*args)
         known = self.answers.get(question)
         if known is None:
-            answer = self.sizes.unwatched(method, self, *args)
+            answer = method(self, *args)
             if isinstance(answer, SymNode):
                 answer = self.sizes.unique(answer)
             # Holding the arguments keeps their `id`s their own.
@@ -72,9 +72,8 @@ for _name in ("wrap_int", "wrap_bool"):
 class Sizes:
     """The symbolic sizes of one trace, and what the trace has assumed about them."""
 
-    def __init__(self, unwatched: Callable[..., Any]) -> None:
+    def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)
-        self.unwatched = unwatched
         self.symbols: dict[sympy.Symbol, int] = {}
         self._nodes: dict[Any, _Node] = {}
 

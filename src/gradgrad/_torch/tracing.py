@@ -1,25 +1,22 @@
 """The state of autograd that a trace has to set aside, and that a compiled call has to read."""
 
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from gradgrad._torch.isolation import without_saved_tensor_hooks
 from gradgrad._torch.names import private
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @contextmanager
 def _autocast_off() -> Iterator[None]:
     with ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
@@ -31,14 +28,9 @@ set_grad_enabled = private("torch._C", "_set_grad_enabled", torch.set_grad_enabl
 storage_id = private("torch._C", "_storage_address", lambda x: x.untyped_storage().data_ptr())
 graph_is_kept = private("torch._C._autograd", "_get_current_graph_task_keep_graph", lambda: True)
 scaled = private("torch", "_foreach_mul", lambda tensors, by: [x * by for x in tensors])
-_jit_tracing = private("torch._C", "_is_tracing", torch.jit.is_tracing)
 _is_legacy_batched = private("torch._C._functorch", "is_legacy_batchedtensor", lambda x: False)
 _DeviceContext = private("torch.utils._device", "DeviceContext", ())
 is_view = Tensor._is_view
-
-_dispatch_mode_count = torch._C._len_torch_dispatch_stack
-_transforms_active = torch._C._are_functorch_transforms_active
-_is_compiling = torch.compiler.is_compiling
 
 
 def version(tensor: Tensor) -> int:
@@ -71,11 +63,16 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def has_hooks_or_history(tensors: Sequence[Tensor]) -> bool:
-    for tensor in tensors:  # noqa: SIM110  (a generator would cost as much again)
-        if tensor._backward_hooks or not tensor.is_leaf:
-            return True
-    return False
+def signatures(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """All of each tensor but its data. The last entry tells whether it is a bare leaf."""
+    return [
+        (
+            *(type(x), x.dtype, x.device, x.requires_grad),
+            *((x.shape, x.stride()) if x.layout is torch.strided and not x.is_nested else ()),
+            x.is_leaf and not (x._backward_hooks or x.__dict__),
+        )
+        for x in tensors
+    ]
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -98,37 +95,6 @@ def recordable() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
-
-
-class _OnThisThread:
-    """True for code outside PyTorch that runs on the thread that made it."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __bool__(self) -> bool:
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        return threading.get_ident() == self._thread and asker.partition(".")[0] != "torch"
-
-    # Libraries also combine the answer with others, as they would a `bool`.
-    def __or__(self, other: object) -> Any:
-        return other or threading.get_ident() == self._thread
-
-    def __and__(self, other: object) -> Any:
-        return other and threading.get_ident() == self._thread
-
-    __ror__, __rand__ = __or__, __and__
-
-
-@contextmanager
-def announced() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling()` before they branch on data."""
-    before = getattr(torch.compiler, "_is_compiling_flag", False)
-    try:
-        torch.compiler._is_compiling_flag = before or _OnThisThread()  # type: ignore[assignment]
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 @contextmanager
@@ -157,20 +123,9 @@ def _pass_nothing_on(gradients: tuple[Any, ...]) -> tuple[None, ...]:
     return (None,) * len(gradients)
 
 
-def is_transformed() -> bool:
-    """Whether something other than autograd has to see each operator that runs now."""
-    return bool(
-        _dispatch_mode_count()
-        or _transforms_active()
-        or forward_ad._current_level >= 0
-        or _jit_tracing()
-        or _is_compiling()
-    )
-
-
 def autocast_state() -> tuple[Any, ...]:
     return tuple(
-        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in _AUTOCAST_DEVICES
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in AUTOCAST_DEVICES
     )
 
 

@@ -1,7 +1,6 @@
 """The dispatch mode that writes down each operator, and turns writes into new values."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -20,10 +19,9 @@ from gradgrad._torch.standins import (
 )
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import is_batched, version
-from gradgrad._trace.draws import Rewinds, default_generator
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
-from gradgrad._trace.tape import Ref, Tape, new_ref, signature
+from gradgrad._trace.tape import Ref, Tape, new_ref
 from gradgrad._trace.views import SAME, View, scattered, shown
 
 aten = torch.ops.aten
@@ -56,18 +54,6 @@ def current_recorder() -> "Recorder | None":
     return next((m for m in reversed(dispatch_modes()) if isinstance(m, Recorder)), None)
 
 
-def unwatched(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, at full speed: the profile hook that follows the user's code is off."""
-    hook = sys.getprofile()
-    if not getattr(hook, "follows_user_code", False):
-        return function(*args)
-    try:
-        sys.setprofile(None)
-        return function(*args)
-    finally:
-        sys.setprofile(hook)
-
-
 class Recorder(RecordingMode):
     """While entered, operators compute nothing and are appended to `tape`.
 
@@ -78,7 +64,7 @@ class Recorder(RecordingMode):
     def __init__(self, parent: "Recorder | None" = None) -> None:
         super().__init__()
         self.parent = parent
-        self.shapes: Shapes = parent.shapes if parent else Shapes(unwatched)
+        self.shapes: Shapes = parent.shapes if parent else Shapes()
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
         self.versions: dict[int, int] = {}  # Of each input when it was first seen, by `id`.
@@ -87,14 +73,19 @@ class Recorder(RecordingMode):
         self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
         self.refusals: list[Untraceable] = parent.refusals if parent else []
-        self.rewinds: Rewinds = parent.rewinds if parent else Rewinds()
         self.remembered: dict[Any, Any] = {}
         self._cells: dict[int, tuple[Tensor, Cell]] = {}
 
-    def placeholder(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def placeholder(
+        self,
+        shape: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[Any] | None = None,
+    ) -> Tensor:
         """A new input. Its shape may hold symbolic sizes."""
         with without_function_modes():
-            tensor = self._tensor(new_ref(self.shapes.layout(shape, dtype, device)))
+            tensor = self._tensor(new_ref(self.shapes.layout(shape, dtype, device, strides)))
         tensor.cell.memory.source = tensor
         self.placeholders.append(tensor)
         self.versions[id(tensor)] = 0
@@ -103,9 +94,9 @@ class Recorder(RecordingMode):
     def with_history(self, placeholder: Any) -> Tensor:
         """A tensor that takes the place of `placeholder`, but is no leaf and can be written to."""
         with self, torch.enable_grad():
-            tensor = placeholder.clone()
+            tensor = _Renamed.apply(placeholder)
         tensor.cell, tensor.leaf = placeholder.cell, placeholder
-        tensor.cell.memory.source = self.placeholders[-1] = tensor
+        tensor.cell.memory.source = tensor
         self.versions[id(tensor)], self.histories[id(tensor)] = 0, tensor.grad_fn
         return tensor
 
@@ -142,7 +133,7 @@ class Recorder(RecordingMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with without_function_modes():
-            return unwatched(self.run, op, args, kwargs or {})
+            return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op in REWRITES and (result := REWRITES[op](self, *args, **kwargs)) is not NotImplemented:
@@ -174,18 +165,6 @@ class Recorder(RecordingMode):
     def _apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         named = {name: self.read(item) for name, item in kwargs.items()}
         refs = self.read(tuple(args))
-        if not schema(op).random:
-            return self._append(op, refs, named)
-        first = next(iter(_tensors_in(args)), None)
-        device = named.get("device") or (torch.device("cpu") if first is None else first.device)
-        generator = named.get("generator") or default_generator(device)
-        law = op, signature(refs), signature([v for k, v in named.items() if k != "generator"])
-        try:
-            return self.rewinds.draw(op, law, generator, lambda: self._append(op, refs, named))
-        except Untraceable as refusal:
-            self.refuse(refusal)
-
-    def _append(self, op: Any, refs: Sequence[Any], named: dict[str, Any]) -> Any:
         try:
             result = self.tape.apply(op, *refs, **named)
         except Exception as error:
@@ -366,6 +345,18 @@ class Recorder(RecordingMode):
         tensor = StandIn(ref.layout)
         tensor.cell = cell
         return tensor
+
+
+class _Renamed(torch.autograd.Function):
+    """Unlike `clone`, it keeps all strides."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Any) -> Tensor:
+        return StandIn(placeholder.cell.ref.layout)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def is_ordinary(tensor: Tensor) -> bool:

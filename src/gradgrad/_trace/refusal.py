@@ -1,8 +1,5 @@
 """Why a function cannot be traced."""
 
-import sys
-from traceback import walk_stack
-
 from gradgrad._ir.location import Location, user_location
 from gradgrad.errors import DerivativeError
 
@@ -17,9 +14,6 @@ class Untraceable(DerivativeError):
 
 
 def reading_data(how: str) -> Untraceable:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-    if any(name.startswith("torch.distributions") for name in callers):
-        return Untraceable("checks the arguments of a distribution", "Pass validate_args=False.")
     return Untraceable(
         f"reads the data in a tensor ({how})",
         "Choose between values with torch.where, and return what you want to log.",

@@ -6,6 +6,7 @@ from importlib import import_module
 import torch
 
 from gradgrad._ir.location import Location
+from gradgrad._torch.placeholders import check_support
 from gradgrad._torch.tracing import as_they_were, recordable
 from gradgrad._trace.refusal import Untraceable
 
@@ -14,8 +15,9 @@ from gradgrad._trace.refusal import Untraceable
 def unsupported() -> Untraceable | None:
     """Why nothing can be traced, if so. The tracer looks up most names as it is imported."""
     try:
-        import_module("gradgrad._trace.run")
+        import_module("gradgrad._trace.stages")
         import_module("gradgrad._backend.source")
+        check_support()
         with recordable(), as_they_were([], []):
             pass
     except (ImportError, AttributeError) as error:

@@ -49,7 +49,7 @@ class Tape:
         layouts = shapes.known.get(key)
         if layouts is None:
             described = {name: _layouts(item) for name, item in kwargs.items()}
-            layouts = shapes.sizes.unwatched(shapes.infer, op, _layouts(args), described)
+            layouts = shapes.infer(op, _layouts(args), described)
             if not schema(op).shape_depends_on_data:
                 shapes.known[key] = layouts
         if type(layouts) is bool:

@@ -21,7 +21,7 @@ _WRONG_IN_REVERSE = {
     *("_weight_norm", "det", "linalg_det", "as_strided_scatter", "special_i1", "special_i1e"),
     *("max_unpool2d", "max_unpool3d"),
 }
-_WRONG_FORWARD = _WRONG_IN_REVERSE | {
+WRONG_FORWARD = _WRONG_IN_REVERSE | {
     *("logdet", "slogdet", "linalg_slogdet", "linalg_solve", "linalg_solve_ex", "prod", "cumprod"),
     *("linalg_tensorsolve", "cholesky_inverse", "triangular_solve", "scatter_reduce"),
     *("linalg_householder_product", "orgqr", "linalg_eig", "linalg_eigvals"),
@@ -60,7 +60,7 @@ def _wrap_call(original: Any) -> Any:
         output = as_one_step(apply, apply, args)
         if not varying(output):
             return output
-        wrong = _WRONG_FORWARD if in_forward_mode() else _WRONG_IN_REVERSE
+        wrong = WRONG_FORWARD if in_forward_mode() else _WRONG_IN_REVERSE
         if hidden := script_operators(script) & wrong:
             message = (
                 f"{user_location()}: the TorchScript code {script_name(script)} holds "

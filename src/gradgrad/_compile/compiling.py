@@ -1,0 +1,73 @@
+"""`compiling`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._compile.eager import obstacle_to_recording
+from gradgrad._compile.report import Report
+from gradgrad._record.mode import recording_mode
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Compiling:
+    """The object that `compiling()` gives. It may be entered again, and from several threads."""
+
+    def __init__(self) -> None:
+        self._report = Report()
+        self._open = threading.local()
+
+    def __enter__(self) -> "Compiling":
+        block = self._block()
+        block.__enter__()
+        vars(self._open).setdefault("blocks", []).append(block)
+        return self
+
+    def __exit__(self, *error: Any) -> bool | None:
+        block: AbstractContextManager[None] = self._open.blocks.pop()
+        return block.__exit__(*error)
+
+    def __call__(self, fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(fn)
+        def inside(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with self._block():
+                return fn(*args, **kwargs)
+
+        return inside
+
+    @contextmanager
+    def _block(self) -> Iterator[None]:
+        if (mode := recording_mode(even_resting=True)) is not None:
+            outer: Any = mode.session
+            with self._report.sharing(outer.report):
+                yield
+        elif (reason := obstacle_to_recording()) is not None:
+            self._report.add(reason, True)
+            with higher_order():
+                yield
+        else:
+            from gradgrad._compile.session import for_a_block
+
+            with for_a_block(self._report).entered():
+                yield
+
+    def explain(self) -> str:
+        """Which share of the steps ran compiled, and what interrupted the others, and where."""
+        return str(self._report)
+
+    def _summary(self) -> str:
+        return self._report.summary()
+
+
+def compiling() -> Compiling:
+    """A block or decorator in which training code runs as under `higher_order()`, only faster.
+
+    Its Python runs as it is. Its tensor work waits until a value or a gradient is needed, and then
+    runs as compiled code. Blocks nest, and share their programs.
+    """
+    return Compiling()

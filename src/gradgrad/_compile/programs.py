@@ -1,0 +1,147 @@
+"""Which program serves a recording, and when it pays to build one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from gradgrad._backend import backends
+from gradgrad._compile.running import Step
+from gradgrad._record.probes import refusal
+from gradgrad._record.recording import Structure
+from gradgrad._record.traces import Trace
+from gradgrad._record.variants import Match, Variants
+from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._torch.placeholders import clean_slate
+from gradgrad._trace.exclusive import exclusively
+from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.stages import Session, Stage
+
+# Each new trace frees the numbers that have changed, so only numbers that cannot be free use these up.
+_MOST_VARIANTS = 10
+_KEPT_REQUESTS = 16
+
+
+class Request(NamedTuple):
+    """What a program of some structure gives. `loss` is an output whose gradients it gives too."""
+
+    outputs: tuple[int, ...]
+    attach: bool
+    loss: int | None
+    backend: str
+    cuda_graphs: bool
+    twins: int  # The version of their registry.
+
+
+class Program(NamedTuple):
+    step: Step
+    lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
+
+
+class Habits:
+    """What the user's code has done with recordings of one structure, and the programs for it."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self.wanted: set[int] = set()  # Values that later work needs.
+        self.loss: int | None = None  # The value from which a backward pass tends to follow.
+        self.guesses = 0  # Gradients computed ahead, since the last that were used.
+        self.samples: Variants[Any] = Variants()
+        self._missed: Counter[int] = Counter()
+        self._programs: dict[Request, Variants[Program | Untraceable]] = {}
+
+    def missed(self, position: int) -> None:
+        """Later work has had to compute this value again. An occasional log is not worth keeping."""
+        self._missed[position] += 1
+        if self._missed[position] * 4 >= self.runs:
+            self.wanted.add(position)
+
+    def find(
+        self, request: Request, numbers: Sequence[Any]
+    ) -> tuple[Program | Untraceable, tuple[int, ...]] | None:
+        variants = self._programs.get(request)
+        return variants and variants.find(numbers)  # type: ignore[return-value]
+
+    def build(
+        self, structure: Structure, request: Request, numbers: Sequence[Any]
+    ) -> tuple[Program | Untraceable, tuple[int, ...]]:
+        with exclusively(), clean_slate():
+            if (found := self.find(request, numbers)) is not None:
+                return found
+            if len(self._programs) >= _KEPT_REQUESTS and request not in self._programs:
+                return Untraceable("reads other values from one step to the next"), ()
+            variants = self._programs.setdefault(request, Variants())
+            labels = self.samples.labels()
+            if len(variants.made) >= _MOST_VARIANTS:
+                return _keeps_changing(structure, labels), ()
+            fixed = [
+                label if scalar else None
+                for label, scalar in zip(labels, structure.scalars, strict=True)
+            ]
+            # Some of PyTorch works only on plain numbers.
+            for each in dict.fromkeys(map(tuple, (labels, fixed, [None] * len(labels)))):
+                made, match = _traced(structure, request, numbers, each)
+                if isinstance(made, Program):
+                    break
+            variants.add(match, made)
+            return made, match(numbers) or ()
+
+
+def habits_of(structure: Structure) -> Habits:
+    if structure.habits is None:
+        structure.habits = Habits()
+    return structure.habits
+
+
+def _traced(
+    structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
+) -> tuple[Program | Untraceable, Match]:
+    trace, count = Trace(structure, numbers, labels), len(structure.forms)
+    recorder = trace.recorder
+    try:
+        with trace.running():
+            outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
+        inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
+        stage = Stage(
+            Session(recorder),
+            [*inputs],
+            [*map(recorder.value_of, inputs)],
+            [y if request.attach else None for y in outputs],
+            [*map(recorder.value_of, outputs)],
+            recorder.effects[:],
+        )
+        build = partial(backends.build, backend=request.backend, cuda_graphs=request.cuda_graphs)
+        step = Step(
+            stage,
+            build,
+            trace.symbols,
+            lambda x, n: structure.replay(x[:count], n, request.outputs),
+        )
+        # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
+        values = (value for node in recorder.tape.nodes for value in node.results if value)
+        if request.loss is not None and all(value.dtype is not torch.float16 for value in values):
+            loss = request.outputs.index(request.loss)
+            nodes = nodes_below([outputs[loss].grad_fn])
+            step.fuse(loss, linear=not any(map(_is_users_backward, nodes)))
+        if recorder.shapes.sizes.assumes_about_data():
+            raise Untraceable("combines tensors whose lengths depend on data in different ways")
+    except Exception as error:
+        return refusal(error), trace.match()
+    return Program(step, trace.lifted), trace.match()
+
+
+def _is_users_backward(node: Any) -> bool:
+    """A backward pass that a user wrote need not be linear: it may clip, or take a sign."""
+    written = getattr(function_class(node), "__mro__", ())[: -len(torch.autograd.Function.__mro__)]
+    return any(not base.__module__.startswith("gradgrad.") for base in written)
+
+
+def _keeps_changing(structure: Structure, labels: Sequence[Any]) -> Untraceable:
+    rest = iter(labels[structure.sizes :])
+    for op, _ in structure.steps:
+        if any([next(rest) is not None and scalar is None for scalar in op.scalars]):
+            cure = "Change it less often, or write the formula with plain arithmetic."
+            return Untraceable(f"gives {op.name} a number that keeps changing", cure, op.where)
+    return Untraceable("has sizes that keep changing, and cannot stay free", "Pad to a few sizes.")

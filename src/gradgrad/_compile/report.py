@@ -1,0 +1,62 @@
+"""What a block or a call came to: its steps, and what kept some of them from running compiled."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradgrad._trace.refusal import Untraceable
+
+_KEPT_OBSTACLES = 64
+_COUNTS = ("steps", "compiled", "warming", "small")
+
+
+class Report:
+    """A step is a backward pass, with all the work since the one before."""
+
+    def __init__(self) -> None:
+        self.steps = self.compiled = self.warming = self.small = 0
+        self.obstacles: Counter[str] = Counter()
+        self.refusal: Untraceable | None = None  # The first that left tensor work uncompiled.
+
+    def add(self, reason: Untraceable, uncompiled: bool) -> None:
+        text = str(reason)
+        if len(self.obstacles) < _KEPT_OBSTACLES or text in self.obstacles:
+            self.obstacles[text] += 1
+        if uncompiled and self.refusal is None:
+            self.refusal = reason
+
+    @contextmanager
+    def sharing(self, outer: "Report") -> Iterator[None]:
+        """For a block inside another: all that the outer one comes to meanwhile counts here too."""
+        counts, obstacles = [getattr(outer, name) for name in _COUNTS], outer.obstacles.copy()
+        try:
+            yield
+        finally:
+            if outer is not self:
+                self.obstacles += outer.obstacles - obstacles
+                for name, before in zip(_COUNTS, counts, strict=True):
+                    setattr(self, name, getattr(self, name) + getattr(outer, name) - before)
+
+    def summary(self) -> str:
+        if not self.steps:
+            return "gradgrad saw no backward pass"
+        share = f"{self.compiled} of {self.steps} steps compiled ({self.compiled / self.steps:.0%})"
+        count = len(self.obstacles)
+        return f"gradgrad ran {share}" + f", with {count} obstacle{'s' * (count > 1)}" * bool(count)
+
+    def obstacle_lines(self) -> list[str]:
+        times = {1: "once"}
+        return [
+            f"- {times.get(count, f'{count} times')}, {text}"
+            for text, count in self.obstacles.most_common()
+        ]
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary()}."]
+        if self.warming:
+            lines.append(
+                f"{self.warming} ran eagerly, since their structure had not been seen twice."
+            )
+        if self.small:
+            lines.append(f"{self.small} ran eagerly, since they were too small to gain.")
+        return "\n".join([*lines, *self.obstacle_lines()])

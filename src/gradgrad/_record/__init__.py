@@ -1,0 +1,1 @@
+"""Python in, recording out: the user's code runs for real, and only its tensor work waits."""

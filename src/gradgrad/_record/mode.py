@@ -1,0 +1,303 @@
+"""The function mode that decides, for each torch call, whether it waits or runs at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgrad._autodiff.composites import opened
+from gradgrad._autodiff.mode import TwinMode, expand
+from gradgrad._autodiff.registry import TWINS, registry_version
+from gradgrad._autodiff.scope import scope
+from gradgrad._record.derivatives import BACKWARD, HISTORY
+from gradgrad._record.placeholders import (
+    DESCRIBES,
+    HANDLES,
+    READS,
+    Placeholder,
+    make_real,
+    placeholder_class,
+    read,
+    real_class,
+)
+from gradgrad._record.rules import RULES, spellings
+from gradgrad._record.session import CannotWait, NeedsValues, Session
+from gradgrad._record.templates import Parts
+from gradgrad._torch import kernels, placeholders
+from gradgrad._torch.functions import base_of
+from gradgrad._torch.interception import (
+    ATEN_TYPES,
+    aten_name,
+    innermost_function_mode,
+    without_function_modes,
+)
+from gradgrad._torch.placeholders import (
+    DEFAULT_HANDLER,
+    NO_HANDLER,
+    has_own_dispatch,
+    without_subclasses,
+)
+from gradgrad._torch.tracing import set_grad_enabled
+from gradgrad._trace.refusal import Untraceable
+
+_PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
+# With gradients off, only these start a recording: the rest is mostly an update of the weights.
+_LAYERS = frozenset(spellings("linear conv1d conv2d conv3d embedding matmul __matmul__ addmm"))
+_FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
+_DRAWS = frozenset(spellings("rand randn randint randperm"))
+_ALWAYS = frozenset({*BACKWARD, torch.autograd.grad})
+# Their twins read the lengths, and then make calls whose shapes are known.
+_PACKING = (kernels.pack_padded, kernels.pad_packed)
+_PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+
+_is_watched = placeholders.watcher()
+_twin_handler = TwinMode.__torch_function__
+
+
+class RecordingMode(TwinMode):
+    """What runs at once meets the twins, as it would under `higher_order()`."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, session = kwargs or {}, self.session
+        if func in DESCRIBES or func is set_grad_enabled:
+            if not args or id(args[0]) not in HANDLES:
+                return func(*args, **kwargs)
+            with without_subclasses():
+                return func(*args, **kwargs)
+        if session.resting:
+            session.rest(func in BACKWARD)
+            return _twin_handler(self, func, types, args, kwargs)
+        if scope.eager or _is_watched():
+            session.inputs.may_change()
+            return _twin_handler(self, func, types, args, kwargs)
+
+        parts, kind = Parts((*args, kwargs)), Tensor
+        waits, plain = func in _ALWAYS, True
+        for tensor in parts.tensors:
+            plain = plain and type(tensor) in _PLAIN
+            waits = waits or id(tensor) in HANDLES
+        if not (waits or (parts.tensors and self._starts(func, parts.tensors))):
+            return self._at_once(func, types, args, kwargs, parts)
+        try:
+            if not plain:
+                handler, kind = _subclass_in_charge(parts.tensors, types)
+                if handler is not None:
+                    with self:
+                        return handler(func, tuple(map(real_class, types)), args, kwargs)
+            if (rule := RULES.get(func)) is not None:
+                if (result := rule(session, func, args, kwargs)) is not NotImplemented:
+                    return _as(result, kind, parts.tensors)
+            elif (body := _python_body(func, registry_version())) is not None:
+                with self:
+                    if (result := expand(body, args, kwargs)) is not NotImplemented:
+                        return result
+            if parts.foreign or not _may_wait(func, registry_version()):
+                raise CannotWait(Untraceable(f"calls {_name(func)}, which has to run at once"))
+            _check_dense(parts.tensors)
+            return session.note(func, parts, kind)
+        except NeedsValues:
+            reason = None
+        except CannotWait as stop:
+            reason = stop.reason
+        if reason is None:
+            session.real_calls += 1
+            session.before_write(parts.tensors)
+            return read(lambda *a, **k: self._eagerly(func, (), a, k), args, kwargs)
+        uncompiled = _may_wait(func, registry_version()) and func not in RULES
+        uncompiled |= reason.what == HISTORY and not session.exposures
+        with interrupted(session, parts.tensors, reason, uncompiled) as watch:
+            return watch(self._at_once(func, types, args, kwargs, parts))
+
+    def waits_for(self, func: Any, tensors: Sequence[Tensor]) -> bool:
+        """For a call that no mode sees: whether it is worth noting."""
+        with without_function_modes():
+            return any(id(x) in HANDLES for x in tensors) or self._starts(func, tensors)
+
+    def note(self, func: Any, parts: Parts) -> Any:
+        """Note such a call. Its results are plain tensors."""
+        _subclass_in_charge(parts.tensors, ())
+        _check_dense(parts.tensors)
+        try:
+            return self.session.note(func, parts)
+        except NeedsValues:
+            raise CannotWait(Untraceable("writes to a tensor from outside")) from None
+
+    def _starts(self, func: Any, tensors: Sequence[Tensor]) -> bool:
+        """Whether a call on real tensors is worth noting."""
+        if func in READS:
+            return False
+        if self.session.notes_all or self.session.regions:
+            return True
+        if not torch.is_grad_enabled() and func not in _LAYERS:
+            return False
+        with without_subclasses():
+            # A running total of losses that have had their backward pass is not.
+            return any(x.requires_grad and (x.dim() or x.grad_fn is None) for x in tensors)
+
+    def _at_once(self, func: Any, types: Any, args: Any, kwargs: Any, parts: Parts) -> Any:
+        session = self.session
+        if not parts.tensors and func in _DRAWS:
+            return session.draw(lambda: [func(*args, **kwargs)])[0]
+        writes = parts.tensors and (_may_write(func) or "out" in kwargs or kwargs.get("inplace"))
+        if writes:
+            session.before_write(parts.tensors)
+        if writes and session.detaches and _updates_weights(func, parts.tensors):
+            with torch.no_grad():
+                result = self._eagerly(func, types, args, kwargs)
+        else:
+            result = self._eagerly(func, types, args, kwargs)
+        if session.notes_all and func in _FACTORIES and not (parts.tensors or parts.foreign):
+            session.constants.append(result)
+        else:
+            session.real_calls += 1
+        return result
+
+    def _eagerly(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            scope.eager += 1
+            return _twin_handler(self, func, types, args, kwargs)
+        finally:
+            scope.eager -= 1
+
+
+def recording_mode(*, even_resting: bool = False) -> RecordingMode | None:
+    """The mode that would be the first to see a call made here, if it would note the call."""
+    mode = innermost_function_mode()
+    if not isinstance(mode, RecordingMode) or scope.eager or _is_watched():
+        return None
+    return mode if even_resting or not mode.session.resting else None
+
+
+@contextmanager
+def interrupted(
+    session: Session, tensors: Sequence[Tensor], reason: Untraceable, uncompiled: bool
+) -> Iterator[Callable[[Any], Any]]:
+    """For a call that needs the real `tensors`. Pass its result through what this gives."""
+    handles = [HANDLES[key] for key in map(id, tensors) if key in HANDLES]
+    ends = any(handle.slot.layout.requires_grad and not handle.slot.spent for handle in handles)
+    make_real(tensors)
+    session.real_calls += 1
+
+    def watch(result: Any) -> Any:
+        with without_function_modes():
+            given = set(map(id, tensors))
+            attaches = any(y.requires_grad and id(y) not in given for y in Parts([result]).tensors)
+        if ends or attaches:
+            session.obstruct(reason, uncompiled=uncompiled and attaches)
+        return result
+
+    yield watch
+
+
+def _subclass_in_charge(tensors: Sequence[Tensor], types: Any) -> tuple[Any, type[Tensor]]:
+    """The `__torch_function__` that is owed this call, or else the class of its results."""
+    kinds = [real_class(type(tensor)) for tensor in tensors]
+    if any(kind is not Tensor and has_own_dispatch(kind) for kind in kinds):
+        cure = "Record the part that works on plain tensors."
+        raise CannotWait(Untraceable("uses a tensor that has its own __torch_dispatch__", cure))
+    # `types` is empty while a subclass's own handler is making the plain call.
+    kinds = [kind for kind in map(real_class, types) if kind is not Tensor]
+    kinds = [kind for kind in kinds if kind.__torch_function__ is not NO_HANDLER]
+    if not kinds:
+        return None, Tensor
+    if not all(issubclass(kinds[0], kind) for kind in kinds):
+        raise CannotWait(Untraceable("mixes two subclasses of Tensor"))
+    handler = kinds[0].__torch_function__
+    return (
+        (None, kinds[0])
+        if getattr(handler, "__func__", None) is DEFAULT_HANDLER
+        else (handler, Tensor)
+    )
+
+
+def _as(result: Any, kind: type[Tensor], given: Sequence[Tensor]) -> Any:
+    """What a rule gave, in the class that PyTorch's own handler would give it."""
+    if kind is not Tensor:
+        for y in Parts([result]).tensors:
+            if all(y is not x for x in given) and id(y) in HANDLES:
+                y.__class__ = placeholder_class(kind)
+    return result
+
+
+def _updates_weights(func: Any, tensors: Sequence[Tensor]) -> bool:
+    """Whether a write is one that the caller's `no_grad` was meant for."""
+    bases = [base_of(x) for x in tensors if x.requires_grad]
+    sets_a_flag = func.__name__ in ("requires_grad_", "__set__")
+    return not sets_a_flag and (
+        all(x.is_leaf for x in bases) or bases[0] is base_of(tensors[0]) and bases[0].is_leaf
+    )
+
+
+def _check_dense(tensors: Sequence[Tensor]) -> None:
+    with without_subclasses():
+        for x in tensors:
+            if id(x) not in HANDLES and not placeholders.is_dense(x):
+                cure = "Record the part that works on dense tensors."
+                raise CannotWait(Untraceable("uses a tensor that is not dense", cure))
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__)
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+@lru_cache(4096)
+def _python_body(func: Any, _version: int) -> Callable[..., Any] | None:
+    """The user's own Python behind `func`, which has to run on each call."""
+    if func in _PACKING or (func in TWINS and not is_built_in(TWINS[func])):
+        return TWINS[func]
+    if type(func) is FunctionType and not str(func.__module__).startswith("torch"):
+        return opened(func)
+    return None
+
+
+def is_built_in(twin: Any) -> bool:
+    return str(getattr(getattr(twin, "func", twin), "__module__", "")).startswith("gradgrad.")
+
+
+@lru_cache(4096)
+def _may_wait(func: Any, _version: int) -> bool:
+    """Whether `func` is PyTorch's own, and does nothing that a probe would miss."""
+    if func in TWINS and not is_built_in(TWINS[func]):
+        return False
+    if type(func) in ATEN_TYPES:
+        return aten_name(func) is not None
+    if type(func) is FunctionType:
+        return func.__module__ in _PURE_MODULES
+    if getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
+        return func.__name__ == "__get__" and _name(func) in (
+            "T",
+            "mT",
+            "H",
+            "mH",
+            "real",
+            "imag",
+            "data",
+        )
+    home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
+    return home.partition(".")[0] == "torch"
+
+
+@lru_cache(4096)
+def _may_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        return name.startswith(("__i", "__set", "__array", "__dlpack")) and name != "__iter__"
+    if name.endswith(("_", *_HIDDEN_WRITES)) or name in ("numpy", "data_ptr", "untyped_storage"):
+        return True
+    return type(func) in ATEN_TYPES or not _may_wait(func, 0)

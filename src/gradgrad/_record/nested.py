@@ -1,0 +1,177 @@
+"""Calls that take a function, such as `vmap` or `gg.grad`.
+
+The user's function is called once, on placeholders. What it notes becomes a *body*: a pure function
+that the operator can call as often as it likes, whenever the recording runs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradgrad._autodiff.scope import eagerly, one_call
+from gradgrad._record.derivatives import note_derivative
+from gradgrad._record.mode import RecordingMode, interrupted
+from gradgrad._record.placeholders import HANDLES, make_real
+from gradgrad._record.recording import Recording, Slot, Structure, reach
+from gradgrad._record.session import CannotWait, Region, Session
+from gradgrad._record.templates import Constant, Parts, filled
+from gradgrad._torch.interception import without_function_modes, without_innermost_mode
+from gradgrad._trace.refusal import Untraceable
+
+# The functions that have once done what no body can. From then on their operators run at once.
+_unfit: set[Any] = set()
+
+
+class Body(NamedTuple):
+    """The first inputs of `structure` are the function's arguments."""
+
+    structure: Structure
+    outputs: tuple[int, ...]
+    template: tuple[Any, ...]
+    numbers: tuple[Any, ...]
+
+    def function(self, free: Sequence[Tensor], numbers: Sequence[Any]) -> Callable[..., Any]:
+        def replayed(*args: Any, instead: dict[int, Tensor] | None = None) -> Any:
+            inputs = [
+                *Parts(args).tensors,
+                *((instead or {}).get(i, x) for i, x in enumerate(free)),
+            ]
+            outputs = self.structure.replay(inputs, numbers, self.outputs)
+            return filled(self.template, outputs, self.numbers)[0]
+
+        return replayed
+
+
+class Captured(NamedTuple):
+    """A body, with the values that it closes over and the numbers of this call."""
+
+    body: Body
+    free: list[Slot]
+    numbers: tuple[Any, ...]
+    result: Any
+    region: Region
+
+
+def tracked_copy(x: Tensor) -> Tensor:
+    """What a reverse-mode operator hands to its function."""
+    differentiable = x.is_floating_point() or x.is_complex()
+    return (x if x.requires_grad or not differentiable else x.detach().requires_grad_()).clone()
+
+
+@contextmanager
+def undoing(session: Session) -> Iterator[Callable[[], None]]:
+    """Gives a function that takes back the draws, and the writes to real tensors, made inside."""
+    outer, generator = session.undo, torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    log = session.undo = []
+
+    def undo() -> None:
+        make_real([tensor for tensor, _ in log])
+        with without_function_modes():
+            while log:
+                tensor, contents = log.pop()
+                tensor.data.copy_(contents)
+        session.inputs.may_change()
+        torch.set_rng_state(generator)
+        torch.cuda.set_rng_state_all(gpus)
+
+    try:
+        yield undo
+    finally:
+        session.undo = outer
+        if outer is not None:
+            outer += log
+
+
+def bound(mode: RecordingMode, bind: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+    """A placeholder for `bind(x, *options)`, to be an argument of the user's function."""
+    with without_innermost_mode():
+        return mode.session.note(bind, Parts((x, *map(Constant, options), {})))
+
+
+def capture(
+    mode: RecordingMode,
+    call: Callable[[], Any],
+    arguments: Sequence[Tensor],
+    *,
+    exact: bool,
+    may_write: bool = False,
+) -> Captured:
+    """Run `call`, whose `arguments` came from `bound`. It raises `CannotWait` if no body will do."""
+    session, region = mode.session, Region(exact)
+    given = [HANDLES[id(x)].slot for x in arguments]
+    try:
+        session.regions.append(region)
+        result = call()
+    finally:
+        session.regions.remove(region)
+    if region.broken is not None:
+        raise CannotWait(region.broken)
+    if region.writes and not (exact or may_write):
+        raise CannotWait(Untraceable("writes to a tensor from outside the function that it passes"))
+    parts = Parts([result])
+    with without_innermost_mode():
+        outputs = session.slots(parts.tensors)
+    calls = reach(outputs, lambda slot: slot.serial < region.start, set())
+    if not calls.isdisjoint(given):
+        raise CannotWait(Untraceable("differentiates through the argument of an operator"))
+    recording = Recording(calls, [*given, *outputs])
+    positions = tuple(recording.positions[slot] for slot in outputs)
+    body = Body(recording.structure, positions, tuple(parts.template), tuple(parts.numbers))
+    return Captured(body, recording.inputs[len(given) :], recording.numbers, result, region)
+
+
+def _with_body(
+    apply: Callable[..., Any], body: Body, free: list[Tensor], numbers: list[Any], *operands: Any
+) -> Any:
+    return apply(body.function(free, numbers), *operands)
+
+
+def note_with_body(
+    mode: RecordingMode,
+    apply: Callable[..., Any],
+    captured: Captured,
+    operands: Sequence[Any],
+    targets: Sequence[Tensor] = (),
+) -> Any:
+    """Note `apply(function, *operands)`. It differentiates by `targets`, which the body reads."""
+    session, structure = mode.session, captured.body.structure
+    with without_innermost_mode():
+        free = [session.standing_for(slot) for slot in captured.free]
+        head = Constant(apply), Constant(captured.body), free, list(captured.numbers)
+        parts = Parts((*head, *operands, {}))
+        scalars = (*structure.scalars, *[None] * (len(parts.numbers) - len(structure.scalars)))
+        if targets:
+            return note_derivative(session, _with_body, parts, targets, scalars)
+        return session.note(_with_body, parts, scalars=scalars)
+
+
+def is_fit(f: Any) -> bool:
+    return _identity(f) not in _unfit
+
+
+def _identity(f: Any) -> Any:
+    f = getattr(f, "func", f)
+    return getattr(f, "__code__", None) or (type(f), id(f))
+
+
+def record_or_run(
+    mode: RecordingMode, f: Any, tensors: Sequence[Tensor], record: Callable[[], Any], run: Any
+) -> Any:
+    """`record()`, or else `run()`, the operator itself, which calls the user's `f` as it needs."""
+    session = mode.session
+    reason = Untraceable("passes an operator a function that could not be recorded before")
+    if is_fit(f):
+        with undoing(session) as undo, one_call():
+            try:
+                return record()
+            except CannotWait as stop:
+                reason = stop.reason
+            undo()
+    with interrupted(session, tensors, reason, uncompiled=False) as watch, eagerly():
+        result = watch(run())
+    _unfit.add(_identity(f))
+    return result

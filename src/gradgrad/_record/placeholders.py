@@ -1,0 +1,212 @@
+"""What the user's code holds in place of a tensor whose work is waiting, and how it turns real.
+
+A placeholder has no attribute of its own, since libraries copy a tensor's `__dict__`. Its handle
+is found by `id`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradgrad._record.layouts import Layout
+from gradgrad._record.ops import View
+from gradgrad._record.recording import Slot
+from gradgrad._record.templates import Parts
+from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.placeholders import maker, swap, without_subclasses
+from gradgrad._torch.pytree import map_tensors
+from gradgrad.errors import DerivativeError
+
+_ATTRIBUTES = """shape dtype device ndim layout requires_grad itemsize nbytes names is_cpu is_cuda
+is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
+_METHODS = """dim ndimension size numel nelement element_size get_device is_floating_point
+is_complex is_signed is_contiguous is_same_size is_inference has_names __len__ __hash__"""
+# A placeholder has its own true answer to each of these.
+DESCRIBES = frozenset(
+    [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split() if hasattr(Tensor, name)]
+    + [getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)]
+    + [torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type]
+)
+_READERS = "item tolist equal allclose is_nonzero nonzero argwhere __bool__ __int__ __index__"
+# These need only values, and give nothing that has a history or shares memory.
+READS = frozenset(
+    [getattr(owner, n) for owner in (Tensor, torch) for n in _READERS.split() if hasattr(owner, n)]
+    + [Tensor.__float__, Tensor.__complex__, torch.unique, Tensor.unique, torch.bincount]
+)
+
+
+class Owner(Protocol):
+    def value(self, handle: "Handle") -> Tensor: ...
+
+    def settle(self, handles: Sequence["Handle"]) -> None: ...
+
+
+class Memory:
+    """What a tensor and its views share. `root` is what all of it holds now."""
+
+    source: Tensor | None = None  # The real tensor, if these are views of one.
+    home: Tensor | None = None  # The real tensor that was written to, and waits for its contents.
+    # Of a new leaf that is a view of a real tensor: that tensor, the path from it, and its slot.
+    origin: tuple[Tensor, Sequence[View], Slot] | None = None
+
+    def __init__(self, root: Slot) -> None:
+        self.root = root
+        # A custom Function may write to its argument and return it, with another history.
+        self.aliases: list[Memory] = []
+        self.handles: dict[int, Handle] = {}
+
+    def is_aliased(self) -> bool:
+        return any(memory.handles for memory in self.aliases)
+
+
+class Handle(weakref.ref[Tensor]):
+    """`path` leads from the root of `memory` to the placeholder. One with no views has neither."""
+
+    __slots__ = ("key", "memory", "owner", "path", "slot")
+    key: int
+    memory: Memory | None
+    owner: Any
+    path: tuple[View, ...]
+    slot: Slot
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+    def join(self, memory: Memory | None, path: tuple[View, ...] = ()) -> None:
+        if self.memory is not None:
+            self.memory.handles.pop(self.key, None)
+        self.memory, self.path = memory, path
+        if memory is not None:
+            memory.handles[self.key] = self
+
+    def shared(self) -> Memory:
+        if self.memory is None:
+            self.join(Memory(self.slot))
+        assert self.memory is not None
+        return self.memory
+
+
+HANDLES: dict[int, Handle] = {}
+
+
+def _forget(handle: Handle) -> None:
+    if HANDLES.get(handle.key) is handle:
+        del HANDLES[handle.key]
+    if handle.memory is not None:
+        handle.join(None)
+
+
+class Placeholder(Tensor):
+    """The recording mode sees its calls first. What comes here came by another route."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in READS:
+            return read(func, args, kwargs)
+        if func not in DESCRIBES and make_real(Parts((args, kwargs)).tensors):
+            return func(*args, **kwargs)
+        with without_subclasses():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise DerivativeError(
+            f"C++ code called {op} on a tensor that gradgrad has not computed yet. "
+            "Call that code from the forward method of an autograd.Function."
+        )
+
+    def as_subclass(self, cls: type[Tensor]) -> Any:
+        make_real([self])
+        return Tensor.as_subclass(self, cls)
+
+
+@cache
+def placeholder_class(kind: type[Tensor]) -> type[Tensor]:
+    namespace = {"__module__": kind.__module__, "__wrapped_class__": kind}
+    return type(kind)(kind.__name__, (kind, Placeholder), namespace)  # type: ignore[misc]
+
+
+def real_class(kind: type[Tensor]) -> type[Tensor]:
+    return Tensor if kind is Placeholder else vars(kind).get("__wrapped_class__", kind)
+
+
+def _caught(op: Any, args: Any, kwargs: Any) -> Any:
+    """C++ code may go on using the old tensor of a placeholder that has turned real."""
+    make_real(Parts((args, kwargs)).tensors)
+    args, kwargs = map_tensors(lambda x: vars(x).get("_successor", x), (args, kwargs))
+    with without_function_modes():
+        return op(*args, **kwargs)
+
+
+def _shell(layout: Layout, kind: type[Tensor]) -> Tensor:
+    form = layout.form
+    return maker(_caught)(
+        Placeholder if kind is Tensor else placeholder_class(kind),
+        layout.shape,
+        layout.strides,
+        dtype=form.dtype,
+        device=form.device,
+        requires_grad=form.requires_grad,
+    )
+
+
+def _watch(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
+    handle = Handle(tensor, _forget)
+    handle.key, handle.slot, handle.owner = id(tensor), slot, owner
+    handle.memory, handle.path = None, ()
+    HANDLES[handle.key] = handle
+    return handle
+
+
+def placeholder(slot: Slot, owner: Owner, kind: type[Tensor] = Tensor) -> tuple[Tensor, Handle]:
+    tensor = _shell(slot.layout, kind)
+    return tensor, _watch(tensor, slot, owner)
+
+
+def adopt(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
+    """Make a placeholder of the real `tensor`, whose contents are `slot`."""
+    home = _shell(slot.layout, Tensor)
+    swap(tensor, home)
+    tensor.__class__, home.__class__ = Placeholder, Tensor
+    handle, slot.tensor = _watch(tensor, slot, owner), home
+    handle.shared().home = home
+    return handle
+
+
+def repoint(handle: Handle, slot: Slot) -> None:
+    if slot.layout is not handle.slot.layout and (tensor := handle()) is not None:
+        swap(tensor, _shell(slot.layout, Tensor))
+    handle.slot = slot
+
+
+def expose(handle: Handle, value: Tensor) -> None:
+    """The placeholder becomes `value`, whose own Python object is used up."""
+    if (tensor := handle()) is not None:
+        swap(tensor, value)
+        tensor.__class__ = real_class(type(tensor))
+        vars(value)["_successor"] = tensor
+    _forget(handle)
+
+
+def make_real(tensors: Iterable[Any]) -> bool:
+    """Turn the placeholders among `tensors` real, and tell whether there were any."""
+    handles = [HANDLES[key] for key in map(id, tensors) if key in HANDLES]
+    for owner in dict.fromkeys(handle.owner for handle in handles):
+        owner.settle([handle for handle in handles if handle.owner is owner])
+    return bool(handles)
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """The contents of `tensor`, which must not be changed or kept."""
+    handle = HANDLES.get(id(tensor))
+    return tensor if handle is None else handle.owner.value(handle)
+
+
+def read(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*map_tensors(value_of, args), **(kwargs and map_tensors(value_of, kwargs)))

@@ -1,0 +1,150 @@
+"""What a call will give and do, learnt by running it on stand-ins.
+
+No list says which functions may wait. One may if its probe shows that it is pure, or shows just
+what it writes and draws. Whatever a probe cannot follow runs at once.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._backend.source import Code, Source
+from gradgrad._record.draws import Draws, draw
+from gradgrad._record.layouts import Form, form_of, layout
+from gradgrad._record.ops import Op
+from gradgrad._record.recording import Structure, structure
+from gradgrad._record.templates import Parts
+from gradgrad._record.traces import Trace
+from gradgrad._record.variants import Outcome, Probe, Result, Variants
+from gradgrad._scan.recording import draws
+from gradgrad._torch.engine import nodes_below, saves_tensors
+from gradgrad._torch.placeholders import clean_slate
+from gradgrad._torch.symbolic import expression, traced_value
+from gradgrad._trace.exclusive import exclusively
+from gradgrad._trace.refusal import Untraceable
+
+# A probe with symbolic sizes takes ten times as long, so it waits until shapes really vary.
+_FIXED_PROBES = 4
+_MOST_PROBES = 16
+
+
+def probe(
+    variants: Variants[Probe], whole: Structure, numbers: Sequence[Any]
+) -> tuple[Probe, tuple[int, ...]]:
+    # The value of a scalar operand changes nothing that a probe finds.
+    ignored = [position for position, scalar in enumerate(whole.scalars) if scalar]
+    fixed = [None] * len(numbers)
+    variants.sample([0 if scalar else n for n, scalar in zip(numbers, whole.scalars, strict=True)])
+    varies = _FIXED_PROBES <= len(variants.made) < _MOST_PROBES
+    with exclusively(), clean_slate():
+        for labels in [variants.labels(), fixed] if varies else [fixed]:
+            trace = Trace(whole, numbers, labels)
+            try:
+                found: Probe = _observed(trace, whole)
+                break
+            except Exception as error:
+                found = refusal(error)
+        match = trace.match(ignored)
+    if len(variants.made) < _MOST_PROBES:
+        variants.add(match, found)
+    return found, tuple(trace.symbols.values())
+
+
+def refusal(error: Exception) -> Untraceable:
+    """`error` as a reason, without the frames of its traceback, which would keep tensors alive."""
+    if isinstance(error, Untraceable):
+        return Untraceable(error.what, error.cure)
+    summary = str(error).partition("\n")[0]
+    return Untraceable(f"cannot run without data ({type(error).__name__}: {summary})")
+
+
+def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Outcome]:
+    """Run `whole`, and learn about its last step."""
+    recorder, (op, positions), alone = trace.recorder, whole.steps[-1], len(whole.steps) == 1
+    source, drawing = Source({}), []
+
+    def supply(random: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        drawing.append((random, args, kwargs))
+        form = args[0] if args and isinstance(args[0], Tensor) else None
+        like = recorder.tape.apply(random, *recorder.read(tuple(args)), **kwargs)
+        return recorder.tensors(like[1] if type(like) is tuple and form is not None else like)
+
+    # Autograd lets nothing write to a leaf.
+    inputs = [recorder.with_history(x) if x.requires_grad and alone else x for x in trace.inputs]
+    with trace.running():
+        earlier = structure((), whole.forms) if alone else _without_last(whole)
+        args = earlier.replay(inputs, trace.numbers, positions)
+        start, flags = len(recorder.tape.nodes), [x.requires_grad for x in args]
+        with Draws(supply) if alone else nullcontext():
+            parts = Parts([op.run(args, trace.numbers[len(trace.numbers) - len(op.scalars) :])])
+    nodes = recorder.tape.nodes[start:]
+    if any(draws(node.op) for node in recorder.effects):
+        raise Untraceable("draws at random inside a loop or a backward pass")
+    sizes = (size for node in nodes for value in node.results if value for size in value.shape)
+    free = recorder.shapes.sizes.symbols.keys()
+    if any(type(size) is not int and not size.free_symbols <= free for size in sizes):
+        raise Untraceable("gives a result whose shape depends on data", "Use torch.where.")
+    memories = [recorder.cell(x).memory for x in args]
+    written = [index for index, memory in enumerate(memories) if memory in recorder.written]
+    if not written and any(x.requires_grad != was for x, was in zip(args, flags, strict=True)):
+        raise Untraceable("changes a tensor in place")
+
+    op.weight = max(op.weight, len(nodes))
+    op.may_fail = bool(recorder.effects) or any(map(_may_fail, nodes))
+    if alone:
+        with recorder:
+            _learn_backward(op, args, parts.tensors)
+    described = []
+    for y in parts.tensors:
+        memory = recorder.cell(y).memory
+        base = memories.index(memory) if alone and memory in memories else None
+        described.append((_form(y), base, base is not None and y is args[base]))
+    op.is_view = any(base is not None for _, base, _ in described)
+
+    resolved = recorder.shapes.sizes.resolved
+
+    def spelled(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            shape = tuple(map(spelled, item.shape))
+            return Code(f"{source.call(layout, [_form(item), shape], {})}.blank()")
+        if type(item) in (list, tuple):
+            return type(item)(map(spelled, item))
+        return resolved(expression(item)) if isinstance(item, torch.SymInt) else item
+
+    results = [
+        source.call(Result, [source.call(layout, [form, spelled(tuple(y.shape))], {}), *alias], {})
+        for y, (form, *alias) in zip(parts.tensors, described, strict=True)
+    ]
+    calls = [source.call(draw, [op, *spelled(args)], kwargs) for op, args, kwargs in drawing]
+    draw_all = Code(f"lambda: {source.text(calls)}") if calls else None
+    fields = source.name_of(parts.template), spelled(parts.numbers), results, written, draw_all
+    kept = [symbol for symbol in free if resolved(symbol) == symbol]
+    source.lines = [f"{source.text(kept)} = sizes", f"return {source.call(Outcome, fields, {})}"]
+    return source.function("sizes")
+
+
+def _without_last(whole: Structure) -> Structure:
+    key = [token for op, args in whole.steps[:-1] for token in (op, *args)]
+    return Structure(tuple(key), whole.forms)
+
+
+def _form(tensor: Tensor) -> Form:
+    shape, strides = ([*map(traced_value, sizes)] for sizes in (tensor.shape, tensor.stride()))
+    return form_of(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad)
+
+
+def _may_fail(node: Any) -> bool:
+    return any(value.dtype in (torch.int32, torch.int64) for value in node.reads())
+
+
+def _learn_backward(op: Op, args: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """With several results, a backward pass from one need not go through all of the call."""
+    attached = [y for y in results if y.requires_grad]
+    if len(attached) == 1:
+        nodes = list(nodes_below([attached[0].grad_fn]))
+        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        op.through = [i for i, x in enumerate(args) if id(getattr(x, "leaf", x)) in leaves]
+        op.saves = any(map(saves_tensors, nodes))

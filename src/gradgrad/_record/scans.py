@@ -1,0 +1,90 @@
+"""`scan` as one noted call, whose body is the step."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgrad._effects.state import Reach
+from gradgrad._record.mode import RecordingMode, recording_mode
+from gradgrad._record.nested import Captured, bound, capture, note_with_body, record_or_run
+from gradgrad._record.operators import first_slice
+from gradgrad._record.templates import Parts
+from gradgrad._scan.loop import Tensors, loop, python_loop
+from gradgrad._scan.purity import refusing_python_effects
+from gradgrad._scan.scan import scan, scan_with
+from gradgrad._torch.interception import without_innermost_mode
+
+
+@wraps(scan)
+def recorded_scan(
+    step: Any, carry: Any, xs: Any = None, *, length: int | None = None, recompute: bool = False
+) -> Any:
+    run = lambda: scan(step, carry, xs, length=length, recompute=recompute)  # noqa: E731
+    if (mode := recording_mode()) is None or not callable(step):
+        return run()
+
+    def record() -> Any:
+        def run_loop(flat: Any, carries: Tensors, inputs: Tensors, steps: int) -> Any:
+            return _noted_loop(mode, step, flat, carries, inputs, steps, recompute)
+
+        return scan_with(run_loop, refusing_python_effects, step, carry, xs, length)
+
+    return record_or_run(mode, step, Parts((carry, xs)).tensors, record, run)
+
+
+recorded_scan.__module__ = "gradgrad"
+
+
+def _noted_loop(
+    mode: RecordingMode,
+    step: Any,
+    flat: Any,
+    carries: Tensors,
+    xs: Tensors,
+    length: int,
+    recompute: bool,
+) -> tuple[Tensors, Tensors]:
+    # The body runs the step's Python once, which will do only if that has no effects.
+    state = Reach([step])
+    if length < 2 or state.unknown is not None:
+        return python_loop(flat, carries, xs, (), length, False)
+    holds = state.holds
+    given = [bound(mode, Tensor.clone, carry) for carry in carries]
+    slices = [bound(mode, first_slice, x, 0) for x in xs]
+    captured = capture(mode, lambda: flat(given, slices, ()), [*given, *slices], exact=False)
+    if not holds():
+        carries, first = captured.result
+        carries, ys = python_loop(flat, carries, [x[1:] for x in xs], (), length - 1, False)
+        return carries, [torch.cat([y[None], rest]) for y, rest in zip(first, ys, strict=True)]
+    places, noise = _draws_for_every_step(mode, captured, length)
+    operands = list(carries), list(xs), noise, places, length, recompute
+    return note_with_body(mode, _loop, captured, operands)
+
+
+def _draws_for_every_step(
+    mode: RecordingMode, captured: Captured, length: int
+) -> tuple[Any, list[Tensor]]:
+    """Repeat the step's draws in eager mode's order. Also gives their places among its inputs."""
+    draws = captured.region.draws
+    if not draws:
+        return (), []
+    with without_innermost_mode():
+        steps = [[y for _, made in draws for y in made]]
+        steps += [[y for make, _ in draws for y in make()] for _ in range(length - 1)]
+        free = {id(slot.tensor): place for place, slot in enumerate(captured.free)}
+        used = [column for column in zip(*steps, strict=True) if id(column[0]) in free]
+        return [str(free[id(column[0])]) for column in used], [*map(torch.stack, used)]
+
+
+def _loop(body: Any, carries: Tensors, xs: Tensors, noise: Tensors, *rest: Any) -> Any:
+    places, length, recompute = rest
+
+    def step(carries: Tensors, slices: Tensors, _: Tensors) -> Any:
+        drawn = dict(zip(map(int, places), slices[len(xs) :], strict=True))
+        # As aliases, the parts of the carry are independent, even if one was made from another.
+        carries = [part.view_as(part) if part.requires_grad else part for part in carries]
+        return body(carries, slices[: len(xs)], instead=drawn)
+
+    return loop(step, carries, [*xs, *noise], (), length, recompute=recompute)

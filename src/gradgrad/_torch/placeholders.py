@@ -1,0 +1,136 @@
+"""Tensors with no data yet: making one, catching it in C++, and turning it into a real one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gradgrad._torch.isolation import isolated
+from gradgrad._torch.names import Private
+from gradgrad._torch.tracing import is_batched, without_autocast
+
+_C = Private("torch._C")
+_autograd = Private("torch._C._autograd")
+
+# No feature of PyTorch uses this key, and it comes before autograd. `__torch_dispatch__` comes
+# after: by then autograd would have taken the placeholder for a leaf, and lost its history.
+_KEY = "TESTING_ONLY_GenericWrapper"
+_libraries: list[Any] = []  # A library takes its kernels with it when it is freed.
+
+without_subclasses = _C.DisableTorchFunctionSubclass
+DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
+NO_HANDLER = _C._disabled_torch_function_impl
+
+
+@cache
+def maker(catch: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`make(cls, shape, strides, dtype=, device=, requires_grad=)`, for tensors with no data.
+
+    An ATen operator that is given such a tensor becomes `catch(op, args, kwargs)`.
+    """
+
+    def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        return catch(getattr(getattr(torch.ops.aten, packet), overload or "default"), args, kwargs)
+
+    key, others = _C._parse_dispatch_key(_KEY), torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY)
+    aten = _C._dispatch_library("FRAGMENT", "aten", "")
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            aten.impl(name, key, partial(kernel, name), False)
+    _libraries.extend((others, aten))
+    return partial(Tensor._make_wrapper_subclass, _extra_dispatch_keys=_C.DispatchKeySet(key))
+
+
+def swap(a: Tensor, b: Tensor) -> None:
+    """Each Python object becomes the other's tensor, and keeps its own class and attributes."""
+    _C._swap_tensor_impl(a, b)
+
+
+def is_exclusive(tensor: Tensor) -> bool:
+    """Whether this Python object is the only way to the tensor's memory."""
+    storage = tensor.untyped_storage()
+    alone = tensor._use_count() == 1 and not tensor._is_view() and not tensor.is_inference()
+    # One user is the tensor, and the other is `storage`.
+    return alone and _C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
+
+
+def is_lent(tensor: Tensor) -> bool:
+    """Whether NumPy or another process may write to `tensor`. Both pin the size of its memory."""
+    return not tensor.untyped_storage().resizable()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor`, or an alias of it that has none of a subclass's methods."""
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return tensor
+    with torch.enable_grad():
+        return _C.TensorBase.as_subclass(tensor, Tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` is an array in memory. One left over from `torch.func` is not."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return not (tensor.is_meta or is_batched(tensor) or is_lazy(tensor))
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def watcher() -> Callable[[], bool]:
+    """A quick test of whether something other than autograd has to see each operator now."""
+    modes, transforms = _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active
+    hooks, tracing = _autograd._top_saved_tensors_default_hooks, _C._is_tracing
+    # Tangents are off in the `forward` of a custom Function, and in inference mode.
+    inference, tangents = torch.is_inference_mode_enabled, _C._is_fwd_grad_enabled
+
+    def is_watched() -> bool:
+        return bool(
+            modes()
+            or transforms()
+            or forward_ad._current_level >= 0
+            or hooks(True)
+            or tracing()
+            or inference()
+            or not tangents()
+        )
+
+    return is_watched
+
+
+@contextmanager
+def clean_slate() -> Iterator[None]:
+    """Plain PyTorch with gradients on, whatever modes and transforms the caller is inside."""
+    with ExitStack() as stack:
+        while _C._len_torch_function_stack():
+            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+        for context in (_C._EnableTorchFunction, _disable_current_modes, isolated):
+            stack.enter_context(context())
+        # Leaving inference mode also turns gradients on.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(without_autocast())
+        yield
+
+
+def pop_function_mode() -> Any:
+    return _C._pop_torch_function_stack()
+
+
+def push_function_mode(mode: Any) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def check_support() -> None:
+    """Raise if this PyTorch lacks a name that placeholders stand on."""
+    needed = "_swap_tensor_impl _storage_Use_Count _dispatch_library _parse_dispatch_key"
+    for name in [*needed.split(), "_EnableTorchFunction", "_is_tracing"]:
+        getattr(torch._C, name)

@@ -1,0 +1,66 @@
+"""One thread at a time traces or builds: neither PyTorch's modes nor sympy's caches are private."""
+
+import gc
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_lock = threading.RLock()
+# Plain Python that holds no state of PyTorch's or LLVM's, and takes most of the time.
+_INTERRUPTIBLE = tuple(
+    str(Path(__file__).parents[1] / "_backend" / stage) for stage in ("lower", "schedule")
+)
+
+
+def _renew_lock() -> None:
+    """A forked child has none of the threads that might have released it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextmanager
+def exclusively() -> Iterator[None]:
+    with _lock, _holding_ctrl_c():
+        # Tracing makes many objects and drops few, so collecting would double its time.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+@contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """An exception in a callback from C++, or in `__del__`, is lost or ends the process."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        # A second press means that the user will not wait.
+        if held or (frame is not None and frame.f_code.co_filename.startswith(_INTERRUPTIBLE)):
+            held.clear()
+            handler(number, frame)
+        else:
+            held.append(number)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(held[0], None)
