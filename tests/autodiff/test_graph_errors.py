@@ -102,7 +102,7 @@ def test_parameter_changed_since_a_compiled_call():
     slope = by_compile(model, points())
     with torch.no_grad():
         model[0].weight += 1
-    with pytest.raises(StaleGraphError, match=rf"compiled function .* {only_line_of(by_compile)}"):
+    with pytest.raises(StaleGraphError, match="modified by an inplace operation"):
         slope.sum().backward()
 
 

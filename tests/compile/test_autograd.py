@@ -14,7 +14,6 @@ import gradgrad as gg
 from tests.compile.helpers import assert_as_eager, network, penalty, points, slope, strictly
 
 
-
 def both(fn):
     return strictly(fn), gg.higher_order()(fn)
 

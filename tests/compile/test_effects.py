@@ -10,7 +10,6 @@ import gradgrad as gg
 from tests.compile.helpers import assert_same_effects, network, penalty, points, slope, strictly
 
 
-
 def fill(x, model):
     out = torch.zeros(x.shape[0], 3, dtype=x.dtype)
     out[:, 0] = model(x)[:, 0]

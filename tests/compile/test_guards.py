@@ -21,7 +21,6 @@ from torch import nn
 import gradgrad as gg
 from tests.compile.helpers import assert_as_eager, network, points, strictly
 
-
 SCALE = 2.0
 STEP = 0
 

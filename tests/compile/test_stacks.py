@@ -21,7 +21,6 @@ from gradgrad._trace.recorder import Recorder
 from tests.compile.helpers import assert_as_eager, network, penalty, points, strictly
 
 
-
 class Problem(nn.Module):
     def __init__(self):
         super().__init__()

@@ -9,7 +9,6 @@ import json
 import os
 import sys
 import traceback
-import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -244,10 +243,7 @@ def static_graph_refuses_to_start_without_synchronising():
 
 @scenario
 def a_wrapper_with_other_insides_runs_eagerly():
-    with (
-        mock.patch("gradgrad._torch.parallel.can_be_split", return_value=False),
-        pytest.warns(UserWarning, match="DistributedDataParallel"),
-    ):
+    with mock.patch("gradgrad._torch.parallel.can_be_split", return_value=False):
         train(wrapper_inside(penalty, gg.compile), plain_penalty)
 
 
@@ -268,9 +264,8 @@ def sync_batch_norm():
 
 
 @scenario
-def sync_batch_norm_runs_eagerly_under_compile():
-    with pytest.warns(UserWarning, match="eagerly"):
-        train_with_sync_batch_norm(gg.compile)
+def sync_batch_norm_under_compile():
+    train_with_sync_batch_norm(gg.compile)
 
 
 def shard(module, layers=()):
@@ -318,9 +313,25 @@ SCENARIOS["sharded_layers-no_sync"] = partial(
 
 
 @scenario
-def sharded_layers_inside_compile_run_eagerly():
-    with pytest.warns(UserWarning, match="fully_shard"):
-        train(shards_inside(penalty, transform=gg.compile), plain_penalty)
+def sharded_layers_inside_compile():
+    train(shards_inside(penalty, transform=gg.compile), plain_penalty)
+
+
+def in_a_block(distribute, reference):
+    """The wrapper is made inside the block too, as it is under `python -m gradgrad run`."""
+    with gg.compiling():
+        train(distribute, gg.compile(reference, backend="eager"))
+
+
+for name, distribute in {
+    "wrapper_inside": wrapper_inside(plain_penalty),
+    "wrapper_outside": wrapper_outside(plain_penalty),
+    "unused_parameters": wrapper_outside(plain_penalty, find_unused_parameters=True),
+    "shards_inside": shards_inside(plain_penalty),
+    "shards_outside": shards_outside(plain_penalty),
+    "shards_and_an_operator": shards_inside(penalty),
+}.items():
+    SCENARIOS[f"compiling-{name}"] = partial(in_a_block, distribute, plain_penalty)
 
 
 @scenario
@@ -365,7 +376,6 @@ def ranks_compile_at_once_into_one_cache():
 def main(rank, folder, *chosen):
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
-    warnings.filterwarnings("error", "gg.compile")
     dist.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=2, rank=int(rank)
     )

@@ -288,7 +288,7 @@ def test_an_alias_of_a_c_apply_is_guarded(monkeypatch):
     """From PyTorch 2.14, every alias is of this kind."""
     wrap = custom_functions._wrap_context_constructor
     only = [patches._Patch(torch.autograd.function.BackwardCFunction, "__init__", wrap)]
-    monkeypatch.setattr(patches, "_PATCHES", only)
+    monkeypatch.setattr(patches._for_twins, "_patches", only)
     c_apply = vars(torch._C._FunctionBase)["apply"]
     swish, once = (c_apply.__get__(None, function) for function in (Swish, OnceSine))
     assert derivative(swish, "RR", 0.6) == pytest.approx(0.4176, abs=1e-4)

@@ -24,13 +24,15 @@ _is_watched = watcher()
 
 def obstacle_to_recording(*, in_inference: bool = False) -> Untraceable | None:
     """Why nothing can be recorded here, if so. One with no cure is part of what the caller asks."""
+    if (problem := unsupported()) is not None:
+        return problem
     # Another mode has to see each operator. These two only decide which operators run.
     others = (m for m in function_modes() if not is_twin_mode(m) and default_device(m) is None)
     with torch.inference_mode(False) if in_inference else nullcontext():
         watched = _is_watched() or torch.compiler.is_compiling()
     if watched or scope.eager or is_examined() or any(others) or recording_mode(even_resting=True):
         return Untraceable("is inside a mode, transform or operator that has to see each call")
-    return unsupported()
+    return None
 
 
 def run_eagerly(fn: Callable[..., Any], args: Any, kwargs: Any, needs_grad: bool) -> Any:

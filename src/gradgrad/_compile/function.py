@@ -157,7 +157,7 @@ class CompiledFunction:
         return Compiler(options.backend, options.cuda_graphs, Report(), may_build, notes_all=True)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """Make this call, take back what it did to tensors, and give an account of how it ran."""
+        """Make this call, without its backward passes and draws, and say how it ran."""
         from gradgrad._compile.explanation import explanation
         from gradgrad._compile.shortcuts import Attempt
 
@@ -173,7 +173,7 @@ class CompiledFunction:
                     result = self._call(session, args, kwargs, enters=True)
                     skips = attempt.shortcut(session, result) is not None
                 finally:
-                    undo()
+                    undo(attempt.state.unknown is None and attempt.state.holds())
             return explanation(self._name, session, skips, attempt.state.unknown)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -209,7 +209,7 @@ class CompiledFunction:
 
 class CompiledMethod(partial[Any]):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """Make this call, take back what it did to tensors, and give an account of how it ran."""
+        """Make this call, without its backward passes and draws, and say how it ran."""
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:

@@ -161,7 +161,7 @@ class Compiler(Evaluation):
         report, obstacles = self.report, self.report.obstacles.total()
         compiled = bool(self.programs_run) and not self.eager_weight
         report.steps += 1
-        if compiled and (obstacles == self._obstacles or not self.uncompiled):
+        if compiled and obstacles == self._obstacles:
             report.compiled += 1
         elif obstacles == self._obstacles:
             report.warming += bool(self.eager_weight)

@@ -39,7 +39,7 @@ def expose_leaves(session: Evaluation) -> None:
 def settle(session: Evaluation, handles: Sequence[Handle], *, compiles: bool, last: bool) -> None:
     """With `last`, these are all that is left of the session."""
     expose_leaves(session)
-    group = _with_their_views(handle for handle in handles if _is_live(handle))
+    group = _with_their_views(handle for handle in handles if handle.owner is session)
     if not group:
         return
     attach = not (last and session.detaches)
@@ -58,12 +58,6 @@ def settle(session: Evaluation, handles: Sequence[Handle], *, compiles: bool, la
         _expose_values(session, group)
     elif not (compiles and _expose_compiled(session, group, attach)):
         _expose_replayed(session, group, attach)
-
-
-def _is_live(handle: Handle) -> bool:
-    from gradgrad._record.placeholders import HANDLES
-
-    return HANDLES.get(handle.key) is handle
 
 
 def _needs_history(handle: Handle) -> bool:

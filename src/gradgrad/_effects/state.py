@@ -152,7 +152,9 @@ class Reach:
         kind = type(thing)
         if kind in _VALUES or isinstance(thing, enum.Enum) or internals.is_flag(thing):
             return
-        if kind in (Tensor, nn.Parameter):
+        if isinstance(thing, Tensor) and kind.__module__.startswith("gradgrad."):
+            self.tensors.append(thing)
+        elif kind in (Tensor, nn.Parameter):
             self.tensors.append(thing)
             self._test("not {}.__dict__", thing)
             if vars(thing):
@@ -313,6 +315,8 @@ class Reach:
                 table, name, value = things
                 if table.get(name, _MISSING) is not value:
                     return str(name)
+            elif template == "{}.isdisjoint({})" and (new := set(things[0]) & set(things[1])):
+                return str(min(new))
         return None if self.holds() else "a variable"
 
 

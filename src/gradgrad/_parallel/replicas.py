@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gradgrad._autodiff.scope import scope
+from gradgrad._autodiff.scope import eagerly, scope
 from gradgrad._ir.location import user_location
 from gradgrad._torch import parallel
 from gradgrad._torch.pytree import map_tensors
@@ -136,7 +136,8 @@ def _whole_forward(original: Callable[..., Any], wrapper: Any, args: Any, kwargs
             f"{user_location()}: this DistributedDataParallel would take an inner derivative for "
             "the backward pass of its static graph. Leave static_graph off."
         )
-    output = original(wrapper, *args, **kwargs)
+    with eagerly():
+        output = original(wrapper, *args, **kwargs)
     if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
         with parallel.unobserved():
             _expect_backward(wrapper)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from gradgrad._autodiff.mode import higher_order_as
-from gradgrad._autodiff.patches import Patches
+from gradgrad._autodiff.patches import Patches, patched
+from gradgrad._autodiff.scope import eagerly, one_block
 from gradgrad._record import functions, operators, optimizers, scripts, subclasses
 from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.session import Session
@@ -18,6 +20,7 @@ from gradgrad._torch import functions as machinery
 from gradgrad._torch import transforms
 from gradgrad._torch.nodes import CheckpointHooks
 from gradgrad._torch.optimizers import ADAM
+from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.scripts import SCRIPT_TYPES
 
 _always, _for_subclasses, _for_optimizers = Patches(), Patches(), Patches()
@@ -32,6 +35,37 @@ def _wrap_checkpoint(original: Any) -> Any:
         return None if getattr(hooks, "is_recorded", False) else original(hooks, *error)
 
     return enter_or_exit
+
+
+def _wrap_sharding(original: Any) -> Any:
+    """`fully_shard` moves parameters about by ways that no mode sees."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (mode := recording_mode()) is not None:
+            mode.session.real_calls += 1
+            mode.session.inputs.may_change()
+        with eagerly():
+            return original(*args, **kwargs)
+
+    return method
+
+
+@cache
+def _patch_sharding(owner: type, name: str) -> None:
+    _always.add(owner, name, _wrap_sharding)
+
+
+def _add_sharding() -> None:
+    for hook in shard_hooks():
+        _patch_sharding(*hook)
+
+
+def _catch_up() -> None:
+    """A script may import `fully_shard` inside the block. Its class of tensors gives that away."""
+    _add_sharding()
+    # Patches that are new stay in place until the outermost block ends.
+    with one_block(), patched(), _always.applied():
+        pass
 
 
 _always.add(Function, "apply", functions.wrap_apply)
@@ -61,10 +95,11 @@ def recording(session: Session, *, brief: bool) -> Iterator[None]:
 
     A change to `Tensor` makes Python forget all that it has learnt about the class.
     """
+    _add_sharding()
     foreign = (kind.__module__.partition(".")[0] for kind in Tensor.__subclasses__())
     subclassed = not brief or not {"torch", "gradgrad"}.issuperset(foreign)
     with (
-        higher_order_as(RecordingMode(session), _always.applied()),
+        higher_order_as(RecordingMode(session, _catch_up), _always.applied()),
         _for_subclasses.applied() if subclassed else nullcontext(),
         nullcontext() if brief else _for_optimizers.applied(),
         nullcontext() if brief else optimizers.steps_unwatched(),

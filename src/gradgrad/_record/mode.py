@@ -49,6 +49,10 @@ _PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
 _LAYERS = frozenset(spellings("linear conv1d conv2d conv3d embedding matmul __matmul__ addmm"))
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
+_OWN_STATE = frozenset(
+    {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
+    | {Tensor.grad.__set__}  # type: ignore[union-attr]
+)
 _ALWAYS = frozenset({*BACKWARD, torch.autograd.grad})
 # Their twins read the lengths, and then make calls whose shapes are known.
 _PACKING = (kernels.pack_padded, kernels.pad_packed)
@@ -62,9 +66,10 @@ _twin_handler = TwinMode.__torch_function__
 class RecordingMode(TwinMode):
     """What runs at once meets the twins, as it would under `higher_order()`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, on_new_class: Callable[[], None]) -> None:
         super().__init__()
-        self.session = session
+        self.session, self._on_new_class = session, on_new_class
+        self._classes = set(_PLAIN)
 
     def __torch_function__(
         self,
@@ -79,6 +84,9 @@ class RecordingMode(TwinMode):
                 return func(*args, **kwargs)
             with without_subclasses():
                 return func(*args, **kwargs)
+        if func in _OWN_STATE and id(args[0]) not in HANDLES:
+            session.real_calls += 1
+            return func(*args)
         if session.resting:
             session.rest(func in BACKWARD)
             return _twin_handler(self, func, types, args, kwargs)
@@ -91,6 +99,9 @@ class RecordingMode(TwinMode):
         for tensor in parts.tensors:
             plain = plain and type(tensor) in _PLAIN
             waits = waits or id(tensor) in HANDLES
+        if not plain and not self._classes.issuperset(map(type, parts.tensors)):
+            self._classes.update(map(type, parts.tensors))
+            self._on_new_class()
         if not (waits or (parts.tensors and self._starts(func, parts.tensors))):
             return self._at_once(func, types, args, kwargs, parts)
         try:

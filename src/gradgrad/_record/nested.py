@@ -62,18 +62,23 @@ def tracked_copy(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def undoing(session: Session) -> Iterator[Callable[[], None]]:
-    """Gives a function that takes back the draws, and the writes to real tensors, made inside."""
+def undoing(session: Session) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes back the draws made inside, and the running statistics.
+
+    Other writes may go with a change in Python, as when a table is filled and marked as filled. So
+    they are taken back only on request.
+    """
     outer, generator = session.undo, torch.get_rng_state()
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     log = session.undo = []
 
-    def undo() -> None:
-        make_real([tensor for tensor, _ in log])
+    def undo(everything: bool = False) -> None:
+        make_real([tensor for tensor, _, _ in log])
         with without_function_modes():
             while log:
-                tensor, contents = log.pop()
-                tensor.data.copy_(contents)
+                tensor, contents, statistics = log.pop()
+                if statistics or everything:
+                    tensor.data.copy_(contents)
         session.inputs.may_change()
         torch.set_rng_state(generator)
         torch.cuda.set_rng_state_all(gpus)

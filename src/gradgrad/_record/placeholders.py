@@ -95,6 +95,7 @@ HANDLES: dict[int, Handle] = {}
 def _forget(handle: Handle) -> None:
     if HANDLES.get(handle.key) is handle:
         del HANDLES[handle.key]
+    handle.owner = None
     if handle.memory is not None:
         handle.join(None)
 

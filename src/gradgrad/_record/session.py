@@ -27,7 +27,7 @@ from gradgrad._record.recording import Slot, next_serial
 from gradgrad._record.templates import Parts, filled
 from gradgrad._record.variants import Outcome
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.placeholders import is_exclusive
+from gradgrad._torch.placeholders import has_own_dispatch, is_dense, is_exclusive, plain
 from gradgrad._trace.refusal import Untraceable
 
 # By a call's function, settings, template, layouts and numbers.
@@ -70,7 +70,8 @@ class Session:
         self.inputs = Inputs()
         self.regions: list[Region] = []
         self.leaves: list[Handle] = []  # On which the user's code has called `requires_grad_`.
-        self.undo: list[tuple[Tensor, Tensor]] | None = None  # Real tensors, before a write.
+        # Real tensors, what they held before a write, and whether they are running statistics.
+        self.undo: list[tuple[Tensor, Tensor, bool]] | None = None
         self.resting = 0  # For this many calls nothing is noted, since noting has not paid.
         self.detaches = False  # Whether the caller has gradients off, and no write takes a history.
         self.constants: list[Tensor] = []  # Made at once, from nothing but numbers.
@@ -282,7 +283,7 @@ class Session:
         at_once = []
         for index, root in roots.items():
             if (handle := HANDLES.get(id(target := tensors[index]))) is None:
-                self.before_write([target])
+                self.before_write([target], statistics=_gives_more(outcome))
                 if not self._may_adopt(target):
                     at_once.append((target, self.standing_for(root)))
                     continue
@@ -322,15 +323,25 @@ class Session:
             repoint(each, slot)
         return None
 
-    def before_write(self, tensors: Iterable[Tensor]) -> None:
+    def before_write(self, tensors: Iterable[Tensor], statistics: bool = False) -> None:
         """Real `tensors` may be about to change."""
         with without_function_modes():
-            dense = [x for x in tensors if x.layout is torch.strided and id(x) not in HANDLES]
+            dense = [
+                x
+                for x in tensors
+                if id(x) not in HANDLES and is_dense(x) and not has_own_dispatch(type(x))
+            ]
             self.inputs.may_change(dense)
             for region in self.regions:
                 region.writes = True
             if self.undo is not None:
-                self.undo += [(x, x.detach().clone()) for x in dense]
+                self.undo += [
+                    (x, plain(x).detach().clone(), statistics or _is_count(x)) for x in dense
+                ]
+
+
+def _is_count(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.int64 and not tensor.dim()
 
 
 def _gives_more(outcome: Outcome) -> bool:

@@ -12,6 +12,7 @@ from gradgrad._torch.names import private
 
 function_mode_count = torch._C._len_torch_function_stack
 without_function_modes = torch._C.DisableTorchFunction
+_modes_are_on = private("torch._C", "_is_torch_function_mode_enabled", lambda: False)
 without_innermost_mode = private("torch.overrides", "_pop_mode_temporarily", nullcontext)
 
 
@@ -22,7 +23,7 @@ def function_modes() -> list[TorchFunctionMode]:
 
 def innermost_function_mode() -> TorchFunctionMode | None:
     """The mode that is the first to see a call."""
-    if not torch._C._is_torch_function_mode_enabled():
+    if not (function_mode_count() and _modes_are_on()):
         return None
     return torch._C._get_function_stack_at(function_mode_count() - 1)
 

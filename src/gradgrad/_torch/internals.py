@@ -7,7 +7,11 @@ import torch
 from torch import nn
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+GLOBAL_HOOKS = [
+    table
+    for name, table in vars(nn.modules.module).items()
+    if name.removeprefix("_global") in _HOOKS
+]
 # What a call of any module may read.
 MODULE_STATE = frozenset({"_parameters", "_buffers", "_modules", *_HOOKS})
 _BOOKKEEPING = frozenset(vars(nn.Module())) - MODULE_STATE - {"training"}
@@ -18,7 +22,12 @@ _STATELESS = (
     *("torch.nn.functional", "torch.nn.attention", "torch.nn.parameter", "torch._jit_internal"),
     *("torch.nn.utils.rnn", "torch.nn.utils.stateless", "torch._functorch", "torch.overrides"),
     *("torch.autograd.functional", "torch.autograd.function", "torch.autograd.grad_mode"),
-    *("torch.amp.autocast_mode", "torch.utils._contextlib", "torch.utils.checkpoint"),
+    *(
+        "torch.amp.autocast_mode",
+        "torch.utils._contextlib",
+        "torch.utils.checkpoint",
+        "torch._compile",
+    ),
 )
 _FUNCTIONS = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 _READ_OTHER_MEMORY = ("from_numpy", "from_file", "frombuffer")

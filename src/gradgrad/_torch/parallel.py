@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated
 
-WRAPPER_FORWARD = DistributedDataParallel.forward.__code__
 BEFORE_SHARDED_CALL = "_root_pre_forward"
 
 
@@ -39,10 +38,6 @@ def after_backward(action: Callable[[], None]) -> None:
                 below.register_prehook(lambda gradients: after_backward(action))
 
     Variable._execution_engine.queue_callback(when_outermost)
-
-
-def is_replicated(module: Any) -> bool:
-    return isinstance(module, DistributedDataParallel)
 
 
 def running_wrapper() -> Any:
@@ -85,8 +80,14 @@ def shard_state_class() -> type | None:
     return getattr(module, "FSDPState", None)
 
 
-def is_sharded(module: Any) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
+def shard_hooks() -> list[tuple[type, str]]:
+    """The methods that gather and free parameters around a call of a sharded module."""
+    state = shard_state_class()
+    group = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+    if state is None or group is None:
+        return []
+    names = ("pre_forward", "post_forward")
+    return [(state, BEFORE_SHARDED_CALL), *((group.FSDPParamGroup, name) for name in names)]
 
 
 def shard_root(state: Any) -> Any:

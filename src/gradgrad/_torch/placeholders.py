@@ -21,6 +21,10 @@ _autograd = Private("torch._C._autograd")
 # No feature of PyTorch uses this key, and it comes before autograd. `__torch_dispatch__` comes
 # after: by then autograd would have taken the placeholder for a leaf, and lost its history.
 _KEY = "TESTING_ONLY_GenericWrapper"
+_NEEDED = """DisableTorchFunctionSubclass _EnableTorchFunction _dispatch_get_all_op_names
+_dispatch_library _is_fwd_grad_enabled _is_torch_function_mode_enabled _is_tracing DispatchKeySet
+_parse_dispatch_key _pop_torch_function_stack _push_on_torch_function_stack _storage_Use_Count
+_swap_tensor_impl _disabled_torch_function_impl TensorBase"""
 _libraries: list[Any] = []  # A library takes its kernels with it when it is freed.
 
 without_subclasses = _C.DisableTorchFunctionSubclass
@@ -69,7 +73,7 @@ def is_lent(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """`tensor`, or an alias of it that has none of a subclass's methods."""
-    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+    if type(tensor) in (Tensor, torch.nn.Parameter) or has_own_dispatch(type(tensor)):
         return tensor
     with torch.enable_grad():
         return _C.TensorBase.as_subclass(tensor, Tensor)
@@ -131,6 +135,6 @@ def push_function_mode(mode: Any) -> None:
 
 def check_support() -> None:
     """Raise if this PyTorch lacks a name that placeholders stand on."""
-    needed = "_swap_tensor_impl _storage_Use_Count _dispatch_library _parse_dispatch_key"
-    for name in [*needed.split(), "_EnableTorchFunction", "_is_tracing"]:
+    for name in _NEEDED.split():
         getattr(torch._C, name)
+    getattr(torch._C._autograd, "_top_saved_tensors_default_hooks")  # noqa: B009

@@ -14,6 +14,7 @@ from gradgrad._backend.replay import Replay
 from gradgrad._backend.schedule.layout import make_schedule
 from gradgrad._backend.split import Split
 from gradgrad._backend.target import Target, host
+from gradgrad._backend.windows import widened
 from gradgrad._ir.graph import Graph
 from gradgrad._ir.sizes import Estimate
 
@@ -24,10 +25,14 @@ _workspaces: list[tuple[torch.Tensor, int, int]] = []
 
 
 def _typical(size: int) -> int:
-    """The size for which a plan is tuned. It depends on `size` alone, and so do the bits."""
+    """The size for which a plan is tuned."""
     if size <= 1024:
         return 1 << max(size - 1, 1).bit_length()
     return 4096 if size <= 4096 else 32768
+
+
+def _is_near(tuned: Sequence[int], typical: Sequence[int]) -> bool:
+    return all(max(a, b) <= 4 * min(a, b) for a, b in zip(tuned, typical, strict=False))
 
 
 class Native:
@@ -40,6 +45,12 @@ class Native:
 
     def plan(self, sizes: tuple[int, ...], threads: int) -> Plan:
         graph, typical = self._graph, tuple(map(_typical, sizes))
+        if len(sizes) > 1:
+            # Several sizes that vary together would cross into a new mix of classes for long.
+            near = (
+                key[:-1] for key in self._plans if key[-1] == threads and _is_near(key, typical)
+            )
+            typical = next(near, typical)
         if (plan := self._plans.get((*typical, threads))) is None:
             estimate = Estimate(dict(zip(graph.sizes, typical, strict=True)))
             schedule = make_schedule(graph, estimate, self._target, threads)
@@ -123,4 +134,4 @@ def native_program(graph: Graph, target: Target | None = None) -> Program:
         return Replay(graph)  # it reads memory as PyTorch's kernels lay it out
     if cut := first_data_size(graph):
         return Split(graph, cut, lambda part: native_program(part, target))
-    return Native(graph, target)
+    return Native(widened(graph), target)
