@@ -57,3 +57,22 @@ def assert_same_effects(make, model, *args, calls=2):
         results = [with_gradients(fn(*given), list(twin.parameters())) for _ in range(calls)]
         outcomes.append((results, given, twin.state_dict()))
     torch.testing.assert_close(*outcomes)
+
+
+def assert_trains_alike(loss, steps=4):
+    """`loss(model, step)` in a block and in eager mode, from one seed. Gives the block's account."""
+    outcomes, run = [], gg.compiling()
+    for block in (run, gg.higher_order()):
+        torch.manual_seed(0)
+        model, values = network(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with block:
+            for step in range(steps):
+                optimizer.zero_grad()
+                value = loss(model, step)
+                value.backward()
+                optimizer.step()
+                values.append(value.item())
+        outcomes.append((values, model.state_dict(), torch.rand(1)))
+    torch.testing.assert_close(*outcomes, rtol=1e-9, atol=1e-11)
+    return run.explain()

@@ -1,0 +1,1 @@
+from tests.compile.conftest import built  # noqa: F401
