@@ -247,3 +247,12 @@ def test_importing_leaves_the_engine_alone():
         "assert torch.autograd.Variable._execution_engine is engine\n"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_graph_freed_inside_the_block_is_explained_after_it():
+    x = torch.rand(3, requires_grad=True)
+    with gg.higher_order():
+        u = x.sin()
+        loss = u.mean() + torch.autograd.grad(u.sum(), x)[0].square().mean()
+    with pytest.raises(gg.errors.StaleGraphError, match=r"autograd at .*test_graph_errors.py"):
+        loss.backward()

@@ -19,6 +19,7 @@ from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch import engine
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.history import recorded_at
+from gradgrad._torch.hooks import running_pass
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError, NotDifferentiableError, StaleGraphError
 
@@ -116,7 +117,23 @@ NUMPY = Fault(
     "Write the step in torch operations. Use `.detach().numpy()` only for values that the loss "
     "should treat as constants.",
 )
+OLD_STYLE = Fault(
+    r"autograd.Function with functorch transforms",
+    DerivativeError,
+    "Under `torch.func`, a custom Function without `setup_context` is called through an alias of "
+    "its `apply`, where gradgrad cannot adapt it.",
+    "Write `MyFunction.apply(x)` at the call, or `alias = lambda x: MyFunction.apply(x)`.",
+)
+SPARSE = Fault(
+    r"Sparse (?P<what>[CB]S[RC]) tensors do not have (strides|is_contiguous)",
+    DerivativeError,
+    "`torch.func` cannot take a {what} tensor here.",
+    "Close over the matrix, keep it constant and multiply by `matrix @ x`. Or use `gg.grad` "
+    "outside any transform.",
+)
 _FAULTS = (
+    OLD_STYLE,
+    SPARSE,
     FREED,
     CHANGED,
     UNUSED,
@@ -209,15 +226,19 @@ def _watch_engine() -> None:
 
 def _run_backward(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
+    roots, inputs = engine.run_arguments(args, kwargs)
     try:
-        gradients = run(*args, **kwargs)
+        with running_pass(roots):
+            gradients = run(*args, **kwargs)
     except RuntimeError as error:
-        diagnosis = diagnose(error, *engine.run_arguments(args, kwargs))
+        diagnosis = diagnose(error, roots, inputs)
         if diagnosis is None or not (_thread.depth or diagnosis.origin):
             raise
         raise _retold(error, diagnosis, user_location()) from error
     if gradients and _thread.depth:
         _note("autograd", gradients)
+        if not kwargs.get("keep_graph", args[2] if args[2:] else True):
+            _note_freed(roots)
     return gradients
 
 
@@ -227,6 +248,15 @@ def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
         if tensor is not None and (node := unwrapped(tensor).grad_fn) is not None:
             origin = origin or Origin(builder, user_location())
             engine.notes_of(node)[_NOTE] = origin
+
+
+def _note_freed(roots: Sequence[Any]) -> None:
+    """A derivative without a graph has no node for a note, so the graph that it freed gets one."""
+    origin = Origin("autograd", user_location())
+    for node in engine.nodes_below(map(engine.node_of, roots)):
+        # The node of a leaf outlives this graph.
+        if node.next_functions:
+            engine.notes_of(node).setdefault(_NOTE, origin)
 
 
 def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:

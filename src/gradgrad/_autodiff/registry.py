@@ -24,6 +24,9 @@ FORWARD_ONLY: set[Any] = set()
 KINKED: set[Any] = set()
 """Those of them that `pushforward` needs too, as their reverse rule hides the kink from it."""
 
+ADAPTED: set[Any] = set()
+"""The operators whose derivatives are right, and whose twin only lets them run in more places."""
+
 BY_ATEN_NAME: dict[str, Any] = {}
 """The operators of `TWINS` that `torch.ops.aten` has too. Exported models call them there."""
 
@@ -35,13 +38,20 @@ def registry_version() -> int:
     return _version
 
 
-def twin_of(*ops: Any, always: bool = False, forward_only: bool = False) -> Callable[[Twin], Twin]:
+def is_mended(op: Any) -> bool:
+    """Whether `op` has a twin because some derivative of PyTorch's own is wrong or missing."""
+    return op in TWINS and op not in ADAPTED
+
+
+def twin_of(
+    *ops: Any, always: bool = False, forward_only: bool = False, adapts: bool = False
+) -> Callable[[Twin], Twin]:
     """Declare a built-in twin. It may return `NotImplemented` to keep PyTorch's kernel."""
 
     def declare(twin: Twin) -> Twin:
         global _version
         TWINS.update(dict.fromkeys(ops, twin))
-        for table, chosen in ((ALWAYS, always), (FORWARD_ONLY, forward_only)):
+        for table, chosen in ((ALWAYS, always), (FORWARD_ONLY, forward_only), (ADAPTED, adapts)):
             (table.update if chosen else table.difference_update)(ops)
         BY_ATEN_NAME.update({op.__name__: op for op in ops if isinstance(op, BuiltinFunctionType)})
         _version += 1

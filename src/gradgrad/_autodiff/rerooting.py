@@ -3,18 +3,24 @@
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._ir.location import is_user_file, user_location
+from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch.functorch import inside_custom_function, shares_memory
+from gradgrad._torch.nodes import upstream
+from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError
 
+Result = TypeVar("Result")
+
+_PASSES = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 _CUTS = frozenset({Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor})  # type: ignore[attr-defined]
 _SETS_FLAG = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
 _RELAYS = frozenset({"__torch_function__", "handle_torch_function"})
@@ -36,6 +42,22 @@ class RefuseRerooting(TorchFunctionMode):
             self.watch(x)
         # From a tensor that was cut off, or computed from one, to the tensor before the cut.
         self._cut: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        # Inside `run`: the new leaves, which are refused unless only backward hooks use them.
+        self._suspects: list[tuple[Tensor, Location]] | None = None
+        self._hooked: set[Node] = set()
+
+    def run(self, call: Callable[[], Result]) -> Result:
+        """`call()` inside this block, where an equilibrium layer may make a leaf for its hook."""
+        self._suspects = []
+        try:
+            with self:
+                result = call()
+        finally:
+            # This outranks a later error, such as `torch.func`'s own against making a leaf.
+            if self._suspects and not self._hooked:
+                raise _refusal(self._suspects[0][1])
+        self._refuse_reaching(result)
+        return result
 
     def watch(self, argument: Tensor) -> None:
         if argument.grad_fn is None:
@@ -52,15 +74,20 @@ class RefuseRerooting(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if self._suspects and func in _PASSES:
+            self._refuse_reaching(args[0])
         if not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
         x = args[0]
+        if self._suspects and func is Tensor.register_hook and x.grad_fn is not None:
+            self._hooked.add(x.grad_fn)
+            return func(x, _standing_in(args[1], self._reached(x, through_hooks=True)))
         if func in _SETS_FLAG and (args[1] if args[1:] else kwargs.get("requires_grad", True)):
             if x.requires_grad:
                 # PyTorch refuses `x.requires_grad = True` on what is not a leaf, even if it holds.
                 return x if func is Tensor.requires_grad_ else None
             if _called_by_user():
-                self._refuse(self._origin(x))
+                self._refuse(self._origin(x), x)
             self._innocent[id(x)] = x
         origin = self._follow(func, args) if self._cut else None
         if (func in _CUTS or not torch.is_grad_enabled()) and x.requires_grad and _called_by_user():
@@ -68,7 +95,7 @@ class RefuseRerooting(TorchFunctionMode):
         result = func(*args, **kwargs)
         if origin is not None and isinstance(result, Tensor) and _reads_values(func):
             if func is torch.tensor and result.requires_grad:
-                self._refuse(origin)
+                self._refuse(origin, result)
             if not result.requires_grad:
                 self._cut[id(result)] = weakref.ref(result), origin
         return result
@@ -81,7 +108,7 @@ class RefuseRerooting(TorchFunctionMode):
             self._innocent[id(x)] = x
             for _, origin in list(self._cut.values()):
                 if origin is not x and shares_memory(x, origin):
-                    self._refuse(origin)
+                    self._refuse(origin, x)
         sources = args[:1] if _takes_form_from_second(func) else args
         origins = (self._origin(x) for x in sources if isinstance(x, Tensor))
         return next((origin for origin in origins if origin is not None), None)
@@ -90,15 +117,29 @@ class RefuseRerooting(TorchFunctionMode):
         cut = self._cut.get(id(x))
         return cut[1] if cut is not None and cut[0]() is x and not x.requires_grad else None
 
-    def _refuse(self, origin: Tensor | None) -> None:
+    def _refuse(self, origin: Tensor | None, leaf: Tensor) -> None:
         if origin is not None and self._depends_on_arguments(origin):
-            raise DerivativeError(
-                f"{user_location()} re-roots the argument that is being differentiated: it "
-                "detaches it and makes a new leaf, which hides the derivative from the caller. "
-                "Remove `.detach().requires_grad_()`, since the argument already requires grad, or "
-                "take the inner derivative with `gg.grad`. If a constant is meant, use "
-                "`gg.stop_gradient` in place of `.detach()`."
-            )
+            if self._suspects is None:
+                raise _refusal(user_location())
+            self._suspects.append((leaf, user_location()))
+
+    def _refuse_reaching(self, outputs: Any) -> None:
+        if self._suspects and (location := self._reached(outputs)):
+            raise _refusal(location)
+
+    def _reached(self, outputs: Any, *, through_hooks: bool = False) -> Location | None:
+        """Where a new leaf was made that `outputs` depend on with no hook in between.
+
+        With `through_hooks`, a hook on `outputs` themselves does not count.
+        """
+        tensors = tensors_in(outputs)
+        last = {y.grad_fn for y in tensors if y.grad_fn is not None}
+        nodes = upstream(last, self._hooked - last if through_hooks else self._hooked)
+        leaves = {
+            id(getattr(parent, "variable", None)) for _, edges in nodes for parent, _ in edges
+        }
+        leaves.update(map(id, tensors))
+        return next((place for leaf, place in self._suspects or () if id(leaf) in leaves), None)
 
     def _depends_on_arguments(self, x: Tensor) -> bool:
         if x.grad_fn is None:
@@ -115,6 +156,31 @@ class RefuseRerooting(TorchFunctionMode):
             seen |= parents
             waiting += parents
         return False
+
+
+def _refusal(location: Location) -> DerivativeError:
+    return DerivativeError(
+        f"{location} re-roots the argument that is being differentiated: it detaches it and makes "
+        "a new leaf, which hides the derivative from the caller. Remove "
+        "`.detach().requires_grad_()`, since the argument already requires grad, or take the inner "
+        "derivative with `gg.grad`. If a constant is meant, use `gg.stop_gradient` in place of "
+        "`.detach()`."
+    )
+
+
+def _standing_in(hook: Callable[[Tensor], Any], leaf: Location | None) -> Callable[[Tensor], Any]:
+    """`hook`, which has to supply the derivative that a new leaf beneath it hides."""
+    if leaf is None:
+        return hook
+
+    # The wrapper takes the hook's module, which tells whether it has a guard already.
+    @wraps(hook, updated=())
+    def checked(gradient: Tensor) -> Any:
+        if (result := hook(gradient)) is None or result is gradient:
+            raise _refusal(leaf)
+        return result
+
+    return checked
 
 
 def _reads_values(func: Callable[..., Any]) -> bool:

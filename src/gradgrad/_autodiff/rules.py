@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import Pullback, is_differentiable, pushforward
+from gradgrad._effects.replayed import Replayed
 from gradgrad._torch.functions import forward_mode_enabled
 from gradgrad._torch.interception import primal
 from gradgrad._torch.pytree import split_tensors
@@ -57,6 +59,16 @@ def symmetric_map(apply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def through_reverse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)`, with every derivative in any mode worked out in reverse mode alone."""
+    return _through(_ThroughReverse, op, args, kwargs)
+
+
+def through_plain_autograd(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The same, for an `op` that cannot run under `torch.func`. A `vmap` becomes a loop."""
+    # Each derivative evaluates `op` again, and must meet the same random draws.
+    return _through(_ThroughLoop, higher_order()(Replayed(op)), args, kwargs)
+
+
+def _through(rule: Any, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors, rebuild_arguments = split_tensors((args, kwargs))
     rebuilders: list[Callable[[Any], Any]] = []
 
@@ -66,7 +78,7 @@ def through_reverse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rebuilders[:] = [rebuild]
         return outputs
 
-    outputs = _ThroughReverse.apply(flat, *tensors)
+    outputs = rule.apply(rule, flat, *tensors)
     return rebuilders[0](outputs)
 
 
@@ -82,14 +94,14 @@ def _present(values: Sequence[Any]) -> dict[int, Tensor]:
     return {i: v for i, v in enumerate(values) if v is not None and is_differentiable(v)}
 
 
-def _jvp(options: Sequence[Flat], inputs: Sequence[Tensor], _: None, *tangents: Any) -> Any:
-    given, count = _present(tangents), len(inputs)
+def _jvp(options: Sequence[Any], inputs: Sequence[Tensor], *tangents: Any) -> Any:
+    (rule, whole), given, count = options, _present(tangents[2:]), len(inputs)
 
     def pushed(*operands: Tensor) -> Sequence[Tensor]:
-        f = _with_fixed(options[0], operands[:count], list(given))
+        f = _with_fixed(whole, operands[:count], list(given))
         return pushforward(f, [operands[i] for i in given], operands[count:])[1]
 
-    outputs = _ThroughReverse.apply(pushed, *inputs, *given.values())
+    outputs = rule.apply(rule, pushed, *inputs, *given.values())
     return tuple(y if is_differentiable(y) else None for y in outputs)
 
 
@@ -97,22 +109,38 @@ class _ThroughReverse(Rule):
     """Each derivative of this Function is this Function again, over a larger `f`."""
 
     @staticmethod
-    def forward(f: Flat, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(rule: Any, f: Flat, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(y.clone() for y in f(*inputs))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        (f,), inputs, given = ctx.options, ctx.saved_tensors, _present(cotangents)
+        (rule, f), inputs, given = ctx.options, ctx.saved_tensors, _present(cotangents)
         count, outputs = len(inputs), len(cotangents)
-        moving = [i for i in range(count) if ctx.needs_input_grad[i + 1]]
+        moving = [i for i in range(count) if ctx.needs_input_grad[i + 2]]
 
         def pulled(*operands: Tensor) -> Sequence[Tensor]:
             seeds = dict(zip(given, operands[count:], strict=True))
             pull = Pullback(_with_fixed(f, operands[:count], moving), [operands[i] for i in moving])
             return pull([seeds.get(i) for i in range(outputs)])
 
-        gradients = _ThroughReverse.apply(pulled, *inputs, *given.values())
+        gradients = rule.apply(rule, pulled, *inputs, *given.values())
         found = dict(zip(moving, gradients, strict=True))
-        return None, *(found.get(i) for i in range(count))
+        return None, None, *(found.get(i) for i in range(count))
 
     jvp = nestable(_jvp)
+
+
+class _ThroughLoop(_ThroughReverse):
+    """Its `f` only ever runs beneath all the transforms."""
+
+    generate_vmap_rule = False
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, rule: Any, f: Flat, *inputs: Tensor) -> Any:
+        def member(i: int) -> list[Tensor]:
+            pairs = zip(inputs, in_dims[2:], strict=True)
+            return [x if axis is None else x.select(axis, i) for x, axis in pairs]
+
+        members = [rule.apply(rule, f, *member(i)) for i in range(info.batch_size)]
+        outputs = tuple(map(torch.stack, zip(*members, strict=True)))
+        return outputs, (0,) * len(outputs)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._torch.functions import base_of
-from gradgrad._torch.functorch import layers, transforms_active
+from gradgrad._torch.functorch import live_layers, transforms_active
 from gradgrad._torch.interception import function_modes, in_forward_mode
 from gradgrad._torch.pytree import map_tensors, tensors_in
 
@@ -21,9 +21,12 @@ _ESCAPES = {
     *("numpy", "item", "tolist", "data_ptr", "untyped_storage", "requires_grad_"),
     *("__array__", "__float__", "__complex__", "__dlpack__", "__cuda_array_interface__"),
 }
+STEPWISE = frozenset(
+    {"sign", "sgn", "floor", "ceil", "round", "trunc", "fix", "heaviside", "bernoulli"}
+)
 # Their results have a derivative of zero, so nothing is lost by cutting their arguments.
 _FLAT = {
-    *("sign", "floor", "ceil", "round", "trunc", "heaviside", "bernoulli"),
+    *STEPWISE,
     *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "empty_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
@@ -46,6 +49,11 @@ class Step(NamedTuple):
     recorded: bool
     """Whether autograd followed the step, if it had to."""
 
+    @property
+    def is_flat(self) -> bool:
+        # The sign of a complex number turns with it.
+        return self.name in _FLAT and not (self.name == "sgn" and self.reads[0].is_complex())
+
 
 def _inexact(tree: Any) -> list[Tensor]:
     return [t for t in tensors_in(tree) if t.is_floating_point() or t.is_complex()]
@@ -58,7 +66,7 @@ def varying(tree: Any) -> list[Tensor]:
 
 
 def _tracked(tensors: Iterable[Tensor]) -> bool:
-    return any(layer.requires_grad for tensor in tensors for layer in layers(tensor))
+    return any(layer.requires_grad for tensor in tensors for layer in live_layers(tensor))
 
 
 class Tape(TorchFunctionMode):
@@ -95,15 +103,17 @@ class Tape(TorchFunctionMode):
             self.steps.append(Step(name, func, (args, kwargs), reads, results, written, recorded))
 
 
-def as_one_step(run: Callable[[], Any], func: Any, args: tuple[Any, ...]) -> Any:
-    """`run()`, which stands for `func(*args)` and answers for its own derivative."""
+def as_one_step(
+    run: Callable[[], Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+) -> Any:
+    """`run()`, which stands for `func(*args, **kwargs)` and answers for its own derivative."""
     tapes = [mode for mode in function_modes() if isinstance(mode, Tape) and not mode.paused]
     for tape in tapes:
         tape.paused = True
     try:
         result = run()
         for tape in tapes:
-            tape.add(func, args, {}, result)
+            tape.add(func, args, kwargs or {}, result)
         return result
     finally:
         for tape in tapes:
@@ -156,13 +166,13 @@ def cut_off(tape: Tape, given: Sequence[Tensor], flowing: Any, results: Any) -> 
     escaped = False
     for step in tape.steps:
         leaves = step.name in _DETACHES or step.name in _ESCAPES or not step.recorded
-        cut = varying(step.reads) if leaves and step.name not in _FLAT else []
+        cut = varying(step.reads) if leaves and not step.is_flat else []
         cuts += cut
         escaped |= step.name in _ESCAPES and bool(cut or lost.among(step.reads))
         if any(id(t) in blanks for t in step.results):
             cuts += varying(given)
             lost.add(step, aliases)
-        elif step.name not in _FLAT:
+        elif not step.is_flat:
             if cut or escaped or lost.among(step.reads):
                 lost.add(step, aliases)
             if flows.among(step.reads):
@@ -208,7 +218,7 @@ class Replay:
         for index, step in enumerate(tape.steps):
             varies = any(map(self.varies, step.reads))
             self.escaped |= varies and step.name in _ESCAPES
-            if (varies or self.escaped) and step.name not in _FLAT:
+            if (varies or self.escaped) and not step.is_flat:
                 self._varies.add(step, aliases)
                 if not self.escaped and not step.written:
                     for result in step.results:

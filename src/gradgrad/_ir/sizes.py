@@ -31,7 +31,8 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     if size == divisor:
         return 1
     ratio = sympy.factor_terms(size) / sympy.factor_terms(divisor)
-    return canonical(ratio) if sympy.denom(ratio) == 1 else None
+    # SymPy writes (n - 1) / 2 as n/2 - 1/2, a sum whose `denom` is 1.
+    return canonical(ratio) if ratio.as_numer_denom()[1] == 1 else None
 
 
 def row_major(shape: Sequence[Size], unit: Size = 1) -> list[Size]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.hooks import GuardedHook, first_that_changes, hooks_registered
 from gradgrad._autodiff.mode import without_twins
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import Pullback, pull_back
@@ -15,6 +17,7 @@ from gradgrad._ir.location import user_location
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate
+from gradgrad._torch.pytree import tensors_in
 
 Result = TypeVar("Result")
 
@@ -27,15 +30,37 @@ class Evaluation:
     output: Any
     rows: RowCheck
     attached: bool  # whether the derivatives need a graph of their own
+    hooks: Sequence[GuardedHook]
+
+    @cached_property
+    def changing_hook(self) -> GuardedHook | None:
+        """A backward hook between the inputs and the output that does more than watch."""
+        if not self.hooks:
+            return None
+        ys = [y for y in tensors_in(self.output) if y.requires_grad]
+        seeds = list(map(torch.ones_like, ys))
+        return first_that_changes(
+            self.hooks, lambda: pull_back(ys, self.rows.roots, seeds, attach=False)
+        )
 
     def forward(self, channels: Channels, seeds: Sequence[Jet], ys: Sequence[Tensor]) -> list[Jet]:
         """The jets of `ys`, from a jet for each input."""
+        if self.changing_hook is not None:
+            raise self.changing_hook.refusal("Taylor mode")
         with torch.set_grad_enabled(self.attached):
             return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
 
     def reverse(self, y: Tensor, cotangent: Tensor) -> list[Tensor | None]:
-        """The gradient for each input, or None where it is zero."""
-        return pull_back([y], self.rows.roots, [cotangent], attach=self.attached)
+        """The gradient for each input, or None where it is zero. The inputs are real."""
+        if not y.is_complex():
+            return pull_back([y], self.rows.roots, [cotangent], attach=self.attached)
+        # A real input gets only the real part of a gradient, so each part of `y` takes a pass.
+        real, imaginary = (
+            pull_back([y], self.rows.roots, [seed], attach=self.attached)
+            for seed in (cotangent, cotangent * 1j)
+        )
+        pairs = zip(real, imaginary, strict=True)
+        return [None if a is None or b is None else torch.complex(a, b) for a, b in pairs]
 
     def intermediate(self) -> "Evaluation":
         """The same, for derivatives that are to be differentiated again."""
@@ -55,10 +80,10 @@ def differentiate(
 
         def evaluate(*copies: Tensor) -> tuple[tuple[()], Result]:
             rows = RowCheck(f, copies)
-            with unrolled(), RefuseRerooting(copies):
-                output = rows.evaluate()
+            with unrolled(), hooks_registered() as hooks:
+                output = RefuseRerooting(copies).run(rows.evaluate)
             with without_twins():
-                return (), derive(Evaluation(inputs, output, rows, attached))
+                return (), derive(Evaluation(inputs, output, rows, attached, hooks))
 
         return Pullback(evaluate, inputs).aux
 
@@ -78,6 +103,12 @@ def require_function(name: str, f: Any) -> None:
     if not callable(f):
         problem = f"f must be a function or a module, not {type(f).__name__}"
         raise TypeError(complaint(name, f"{problem}; pass the model itself, not its output"))
+
+
+def require_field(name: str, what: str, value: Any) -> Tensor:
+    """`value`, which holds real or complex numbers."""
+    is_complex = isinstance(value, Tensor) and value.is_complex()
+    return value if is_complex else require_real(name, what, value)
 
 
 def require_real(name: str, what: str, value: Any) -> Tensor:

@@ -12,6 +12,7 @@ from gradgrad._operators.evaluation import (
     Evaluation,
     complaint,
     differentiate,
+    require_field,
     require_function,
     require_real,
     zero_derivative,
@@ -213,8 +214,8 @@ def _check_input(letters: tuple[str, ...], x: Any) -> None:
 def _check_outputs(names: tuple[str, ...], output: Any) -> list[Tensor]:
     """The output, or the outputs if `f` gave a tensor for each name."""
     if isinstance(output, tuple | list) and len(output) == len(names):
-        return [require_real("partials", "each output of f", y) for y in output]
-    y = require_real("partials", "the output of f", output)
+        return [require_field("partials", "each output of f", y) for y in output]
+    y = require_field("partials", "the output of f", output)
     if names[1:] and (y.dim() < 2 or y.shape[-1] != len(names)):
         problem = (
             f"{' '.join(names)!r} names {len(names)} outputs, so the output of f must have shape "

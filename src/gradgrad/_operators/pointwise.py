@@ -19,6 +19,7 @@ from gradgrad._operators.evaluation import (
     complaint,
     differentiate,
     require_count,
+    require_field,
     require_function,
     require_real,
     zero_derivative,
@@ -51,8 +52,7 @@ def taylor(f: Callable[[Any], Any], x: Any, v: Any, order: int) -> tuple[Any, ..
         raise ValueError(complaint("taylor", "v must have the structure of x"))
     for point, direction in zip(xs, vs, strict=True):
         for what, value in (("x", point), ("v", direction)):
-            if not (isinstance(value, Tensor) and value.is_complex()):
-                require_real("taylor", what, value)
+            require_field("taylor", what, value)
         if point.shape != direction.shape:
             problem = f"v has shape {tuple(direction.shape)}, but x has {tuple(point.shape)}"
             raise ValueError(complaint("taylor", problem))
@@ -141,7 +141,7 @@ def divergence(
             raise ValueError(
                 complaint("divergence", f"{problem}; choose the coordinates with dims=")
             )
-        if samples is None and m == len(chosen) and _prefers_reverse(m, m):
+        if samples is None and m == len(chosen) and (_prefers_reverse(m, m) or at.changing_hook):
             matrix = _jacobian(at, y).flatten(2)
             return weighted_sum(
                 [(1, matrix[:, i if m == n else k, i]) for k, i in enumerate(chosen)]
@@ -178,7 +178,7 @@ def _at_each_point(
     require_function(name, f)
 
     def checked(at: Evaluation) -> Result:
-        (x,), y = at.inputs, require_real(name, "the output of f", at.output)
+        (x,), y = at.inputs, require_field(name, "the output of f", at.output)
         if y.dim() == 0 or traced_size(y.shape[0]) != traced_size(x.shape[0]):
             problem = (
                 f"f must give a row for each row of x, but shape {tuple(x.shape)} gave "
@@ -290,7 +290,7 @@ def _prefers_reverse(outputs: int, coordinates: int) -> bool:
 def _jacobian(at: Evaluation, y: Tensor) -> Tensor:
     (x,), m = at.inputs, _width(y)
     shape = (*y.shape, *x.shape[1:])
-    if not _prefers_reverse(m, _width(x)):
+    if not (_prefers_reverse(m, _width(x)) or (m and at.changing_hook)):
         if (slopes := _along(at, _axes(x), y)) is not None:
             return _by_coordinate(slopes, x)
     else:

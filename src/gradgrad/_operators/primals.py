@@ -77,8 +77,7 @@ def evaluate(
     operator: str, call: Callable[[], Any], roots: Sequence[Tensor], has_aux: bool
 ) -> tuple[Any, Any]:
     """`(output, aux)` from `call()`, the user's function of `roots`."""
-    with RefuseRerooting(roots):
-        result = call()
+    result = RefuseRerooting(roots).run(call)
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.refusal import refuse_if
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._ir.location import user_location
 from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
@@ -28,18 +29,6 @@ ADVICE = (
     "Put batch norm in eval mode or use a norm over features; if a statistic of the batch is meant "
     "as a constant, pass it through gg.stop_gradient"
 )
-
-
-def _refuse_if(mixed: Tensor, message: str) -> None:
-    if mixed:
-        raise RowsCoupledError(message)
-
-
-# An operator, so that a traced graph can carry the check to the time when there is data.
-_library = torch.library.Library("gradgrad", "FRAGMENT")
-_library.define("refuse_mixed_rows(Tensor mixed, str message) -> ()")
-_library.impl("refuse_mixed_rows", _refuse_if, "CompositeExplicitAutograd")
-_library.impl("refuse_mixed_rows", lambda mixed, message: None, "Meta")
 
 
 class RowCheck:
@@ -79,7 +68,7 @@ class RowCheck:
             mixed = _mixes(y, root, axis, range(y.dim()) if anywhere else [0])
             if self._origins is not None:
                 message = self._message(self._origins.describe(_culprit(doubts)))
-                torch.ops.gradgrad.refuse_mixed_rows(mixed, message)
+                refuse_if(mixed, RowsCoupledError, message)
             elif mixed:
                 raise RowsCoupledError(self._message(self._find(y, self.roots.index(root), axis)))
         return in_place
@@ -129,6 +118,8 @@ def _mixes(y: Tensor, root: GradientEdge, axis: int, candidates: Sequence[int]) 
     side = number * number % 8191 * 2729 % 8191 % 2 == 0
     # Equal weights would cancel in an output that sums to one.
     weights = (torch.arange(y.numel(), device=y.device) % 7 + 1).reshape(y.shape).to(y.dtype)
+    if y.is_complex():  # A real seed would miss the imaginary part.
+        weights = weights * (1 + 0.7j)
 
     def leaks(half: Tensor, along: int) -> Tensor:
         seed = weights * half.reshape(-1, *(1,) * (y.dim() - along - 1))

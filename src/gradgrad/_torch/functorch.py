@@ -14,12 +14,24 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def differentiating_transform_active() -> bool:
+    """Whether this code runs inside a transform other than `vmap`."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return any(level.key() != _functorch.TransformType.Vmap for level in stack)
+
+
 def layers(tensor: Tensor) -> list[Tensor]:
     """`tensor`, then what each transform's wrapper holds, down to the plain tensor."""
     found = [tensor]
     while _functorch.is_functorch_wrapped_tensor(found[-1]):
         found.append(_functorch.get_unwrapped(found[-1]))
     return found
+
+
+def live_layers(tensor: Tensor) -> list[Tensor]:
+    """`layers`, less the wrappers of transforms that have ended, which operators look through."""
+    is_dead = getattr(_functorch, "is_dead_tensor_wrapper", lambda x: False)
+    return [x for x in layers(tensor) if not is_dead(x)]
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Custom Functions and checkpoints. No mode sees them, so their entry points are wrapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from inspect import getattr_static
 from typing import Any
@@ -21,6 +23,18 @@ from gradgrad._torch import functions
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.pytree import map_tensors, tensors_in
 from gradgrad.errors import DerivativeError
+
+_guarding = ContextVar("guarding", default=False)
+
+
+@contextmanager
+def guarding_functions() -> Iterator[None]:
+    """For an operator whose kernel applies a Function. The mode is off while a kernel runs."""
+    token = _guarding.set(True)
+    try:
+        yield
+    finally:
+        _guarding.reset(token)
 
 
 def _needs_a_guard(function: Any) -> bool:
@@ -48,7 +62,8 @@ def _wrap_apply(original: Any) -> Any:
         return original.__get__(None, function)(*args, **kwargs)
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return (partial(_apply, kernel) if is_active() else kernel)(function, *args, **kwargs)
+        guards = is_active() or _guarding.get()
+        return (partial(_apply, kernel) if guards else kernel)(function, *args, **kwargs)
 
     return classmethod(apply)
 
@@ -118,7 +133,7 @@ def _wrap_context_constructor(original: Any) -> Any:
     def construct(ctx: Any) -> None:
         original(ctx)
         function = functions.function_of(ctx)
-        if not (is_active() and _needs_a_guard(function)):
+        if not ((is_active() or _guarding.get()) and _needs_a_guard(function)):
             return
         if function in TWINS:
             raise DerivativeError(

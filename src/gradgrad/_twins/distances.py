@@ -11,20 +11,27 @@ import torch
 from torch import Tensor
 
 from gradgrad._autodiff.registry import KINKED, twin_of
+from gradgrad._autodiff.reverse import is_pushing_forward
 from gradgrad._autodiff.rules import through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.criteria import reduced
 from gradgrad._twins.kinks import kink
 from gradgrad._twins.precision import autocasts, cast, undifferentiated, widened
+from gradgrad._twins.spectral import decomposed
 
 # Past this many coordinates, the differences of many points take too much memory.
 _MOST_COORDINATES = 16
 # `cdist` multiplies matrices past this many rows, and that route has higher derivatives.
 _MOST_ROWS = 25
+# The matrix norms that are functions of the singular values.
+_SPECTRAL = ("nuc", 2, -2)
+
+KINKED.add(torch.linalg.vector_norm)
 
 
-KINKED.update((torch.linalg.vector_norm, torch.linalg.matrix_norm, torch.linalg.norm))
+def _is_forward() -> bool:
+    return carries_tangents() or is_pushing_forward()
 
 
 def _norm(x: Tensor, p: float, dim: Any, keepdim: bool = False) -> Tensor:
@@ -59,7 +66,7 @@ def vector_norm(
     return cast(_norm(widened(cast(x, reference.dtype)), ord, dim, keepdim), reference.dtype)
 
 
-@twin_of(torch.linalg.matrix_norm, forward_only=True)
+@twin_of(torch.linalg.matrix_norm)
 def matrix_norm(
     input: Tensor,
     ord: Any = "fro",
@@ -68,6 +75,10 @@ def matrix_norm(
     *,
     dtype: Any = None,
 ) -> Any:
+    if ord in _SPECTRAL:
+        return decomposed(torch.linalg.matrix_norm, input, ord, dim, keepdim, dtype=dtype)
+    if not _is_forward():
+        return NotImplemented
     if ord in (1, -1, math.inf, -math.inf):
         if not carries_tangents():
             return NotImplemented
@@ -77,12 +88,14 @@ def matrix_norm(
     return vector_norm(input, 2, dim, keepdim, dtype=dtype)
 
 
-@twin_of(torch.linalg.norm, forward_only=True)
+@twin_of(torch.linalg.norm)
 def norm(
     input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
     dim, keepdim = options.pop("axis", dim), options.pop("keepdims", keepdim)
     axes = input.dim() if dim is None else 1 if isinstance(dim, int) else len(dim)
+    if not _is_forward() and not (axes == 2 and ord in _SPECTRAL):
+        return NotImplemented
     if ord is None and (dim is None or axes <= 2):
         return vector_norm(input, 2, dim, keepdim, **options)
     if axes == 2:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import twin_of
 from gradgrad._autodiff.reverse import tracked
-from gradgrad._autodiff.rules import Rule, nestable
+from gradgrad._autodiff.rules import Rule, nestable, through_reverse
 from gradgrad._torch import kernels
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._twins.precision import cast, widened
@@ -23,18 +23,30 @@ def _is_real(*values: Any) -> bool:
     return all(isinstance(x, Tensor) and x.is_floating_point() for x in values)
 
 
-def _activation(kernel: Any, in_place_kernel: Any, formula: Callable[[Tensor], Tensor]) -> None:
-    @twin_of(kernel)
+def _activation(
+    kernel: Any,
+    in_place_kernel: Any,
+    formula: Callable[[Tensor], Tensor],
+    forward_only: bool = False,
+) -> None:
+    @twin_of(kernel, forward_only=forward_only)
     def twin(input: Tensor) -> Any:
         return cast(formula(widened(input)), input.dtype) if _is_real(input) else NotImplemented
 
-    @twin_of(in_place_kernel)
+    @twin_of(in_place_kernel, forward_only=forward_only)
     def in_place(input: Tensor) -> Any:
         return input.copy_(formula(widened(input.clone()))) if _is_real(input) else NotImplemented
 
 
 _activation(kernels.nn.hardsigmoid, kernels.nn.hardsigmoid_, lambda x: F.relu6(x + 3) / 6)
 _activation(kernels.nn.mish, kernels.nn.mish_, lambda x: x * F.softplus(x).tanh())
+# A pass without `create_graph` uses fused backward kernels for these, which have no forward rule.
+_activation(kernels.nn.silu, kernels.nn.silu_, lambda x: x * x.sigmoid(), forward_only=True)
+
+
+@twin_of(torch.logit, Tensor.logit, torch.special.logit, forward_only=True)
+def logit(input: Tensor, eps: float | None = None) -> Any:
+    return through_reverse(torch.logit, input, eps) if _is_real(input) else NotImplemented
 
 
 @twin_of(F.gelu)

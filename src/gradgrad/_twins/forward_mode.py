@@ -25,7 +25,7 @@ _BY_HOME = {
     """,
     (torch,): "combinations cosine_embedding_loss",
     (torch.linalg,): """
-        slogdet solve solve_ex tensorsolve householder_product eig eigvals eigh eigvalsh vander
+        slogdet solve solve_ex tensorsolve householder_product vander
     """,
     (kernels.nn,): "glu soft_margin_loss",
 }

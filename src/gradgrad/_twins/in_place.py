@@ -22,5 +22,5 @@ def _declare(name: str, *aliases: Any, forward_only: bool = False) -> None:
 _declare("sinc")
 _declare("i0")
 _declare("pow", Tensor.__ipow__)
-for _name in ("cumprod", "scatter_reduce", "index_reduce", "copysign", "renorm"):
+for _name in ("cumprod", "scatter_reduce", "index_reduce", "copysign", "renorm", "logit"):
     _declare(_name, forward_only=True)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import twin_of
 from gradgrad._torch import kernels
-from gradgrad._torch.functorch import transforms_active
+from gradgrad._torch.functorch import transforms_active, unwrapped
 from gradgrad._torch.interception import in_dispatch_mode
+from gradgrad._torch.isolation import isolated
 from gradgrad._twins.precision import autocasts, cast, undifferentiated, widened
 
 
@@ -225,3 +226,33 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
     squares = squares.sum(others, keepdim=True) if others else squares
     return cast(v * (g * squares.rsqrt()), v.dtype)
+
+
+@twin_of(torch.group_norm, forward_only=True)
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    """Its backward kernel, which a pass without `create_graph` uses, has no forward rule."""
+    if input.dim() < 2 or input.numel() == 0 or num_groups < 1 or input.shape[1] % num_groups:
+        return NotImplemented
+    if not _fit(input, input.shape[1:2], weight, bias):
+        return NotImplemented
+    output = _standardise(input.reshape(input.shape[0], num_groups, -1), [2], eps)[0]
+    output = channel_affine(output.reshape(input.shape), weight, bias)
+    return output if autocasts(input) and not input.is_cpu else cast(output, input.dtype)
+
+
+@twin_of(Tensor.add_, adapts=True)
+def count_batch(input: Tensor, other: Any = None, **options: Any) -> Any:
+    """Batch norm counts in a buffer, and a transform refuses a write to a tensor from outside."""
+    if type(other) is not int or not transforms_active() or unwrapped(input) is not input:
+        return NotImplemented
+    if input.dim() or input.dtype != torch.int64:
+        return NotImplemented
+    with isolated():
+        return input.add_(other, **options)

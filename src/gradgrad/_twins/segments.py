@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.refusal import refuse_if
 from gradgrad._autodiff.registry import twin_of
 from gradgrad._autodiff.rules import Rule, nestable
 from gradgrad._ir.location import user_location
 from gradgrad._torch import kernels
+from gradgrad._torch.functorch import tracing
 from gradgrad._torch.interception import in_forward_mode
 from gradgrad._twins.precision import cast, undifferentiated, widened
 from gradgrad.errors import NotDifferentiableError
@@ -55,6 +57,15 @@ def embedding(
     if not sparse:
         return NotImplemented
     return _SparseEmbedding.apply(weight, indices, padding_idx, scale_grad_by_freq)
+
+
+@twin_of(torch.nn.functional.one_hot)
+def one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    """A trace gets a comparison in its place, which would give zeros for a label out of range."""
+    if tracing() and input.dtype == torch.int64 and num_classes != -1:
+        message = f"{user_location()}: one_hot needs class values from 0 to num_classes - 1."
+        refuse_if((input < 0) | (input >= num_classes), RuntimeError, message)
+    return NotImplemented
 
 
 @twin_of(torch.gather, Tensor.gather)

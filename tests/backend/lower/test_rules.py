@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import gradgrad as gg
 from gradgrad._backend.lower.rules import RULES
 from gradgrad._backend.prune import first_data_size
 from gradgrad._trace.refusal import Untraceable
@@ -192,3 +193,19 @@ def test_narrow_and_wide_dtypes_share_a_tile_of_any_size(other, target):
     for rows in (12, 24, 70):
         x, given = torch.randn(rows, 6).double(), torch.randint(2, (rows,)).to(other)
         Compiled(mixed, x, given, target=target, dynamic=False).check()
+
+
+@pytest.mark.parametrize("ends", [(1, -1), (-1, 1), (2, -1), (-1, 2)])
+def test_padding_that_crops_all_of_an_axis(ends):
+    x = torch.randn(40, 1, 3, requires_grad=True)
+    Compiled(lambda x: F.pad(x, (0, 0, *ends), value=0.5).sin().sum(), x).check()
+
+
+def test_a_reshape_whose_sizes_divide_only_by_luck():
+    def f(x):
+        v = x[:, 1:] * 2
+        return v.reshape(-1, v.shape[0])[:, 1:].sum()
+
+    compiled = gg.compile(f, strict=True)
+    for rows in 251, 3, 2:
+        assert compiled(torch.ones(rows, 4, requires_grad=True)) == 6 * (rows - 1)

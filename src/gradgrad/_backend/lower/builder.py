@@ -198,6 +198,7 @@ class Builder:
         if start == 0 and length == view.shape[axis]:
             return view
         self.assume_nonnegative(start)
+        self.assume_nonnegative(length - 1)  # A view cannot be empty.
         self.assume_nonnegative(view.shape[axis] - start - (length - 1) * stride - 1)
         return _past_join(self.one_factor(view, axis).narrow(axis, start, length, stride))
 

@@ -12,6 +12,7 @@ from gradgrad._backend.lower import convolutions, elementwise, reductions, struc
 from gradgrad._backend.lower.arrays import Array
 from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, source_of, source_view
 from gradgrad._backend.lower.rules import RULES, Result
+from gradgrad._backend.lower.validity import IS_VALID
 from gradgrad._backend.lower.views import View, broadcast_dim, view_of
 from gradgrad._backend.prune import is_random
 from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
@@ -89,7 +90,10 @@ class _Lowering:
         )
         if any(isinstance(a, torch.layout) and a != torch.strided for a in arguments):
             raise Unsupported
-        arrays = rule(Result(self.builder, shapes, values[0].dtype), *arguments)
+        result = Result(self.builder, shapes, values[0].dtype)
+        if (is_valid := IS_VALID.get(str(node.op))) and not is_valid(result, *arguments):
+            raise Unsupported
+        arrays = rule(result, *arguments)
         arrays = arrays if isinstance(arrays, list) else [arrays]
         results = [array.to(value.dtype).view for array, value in zip(arrays, values, strict=True)]
         return [v if v.shape == s else v.reshape(s) for v, s in zip(results, shapes, strict=True)]

@@ -34,13 +34,18 @@ SomeRule = TypeVar("SomeRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-def lowers(names: str) -> Callable[[SomeRule], SomeRule]:
-    """Declare a rule. A bare name stands for its `default`, `Tensor` and `Scalar` overloads."""
+def overloads(names: str) -> list[str]:
+    """A bare name stands for its `default`, `Tensor` and `Scalar` overloads."""
+    return [
+        f"aten.{name}{overload}"
+        for name in names.split()
+        for overload in ([""] if "." in name else [".default", ".Tensor", ".Scalar"])
+    ]
 
+
+def lowers(names: str) -> Callable[[SomeRule], SomeRule]:
     def declare(rule: SomeRule) -> SomeRule:
-        for name in names.split():
-            overloads = [""] if "." in name else [".default", ".Tensor", ".Scalar"]
-            RULES.update({f"aten.{name}{overload}": rule for overload in overloads})
+        RULES.update(dict.fromkeys(overloads(names), rule))
         return rule
 
     return declare

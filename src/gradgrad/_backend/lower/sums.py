@@ -1,8 +1,12 @@
 """Sums of products: gathered into one op, and factored where two products share an operand."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from gradgrad._ir.primitives import Map, Op, Read, Reduce, Step, users_of, whole
+
+# Each addition copies the terms gathered so far, so a longer sum is gathered in pieces.
+_MOST_TERMS = 128
 
 
 def gather_sums(ops: Sequence[Op], exported: Collection[Op]) -> None:
@@ -25,8 +29,9 @@ def gather_sums(ops: Sequence[Op], exported: Collection[Op]) -> None:
             if alone and isinstance(term.base, Reduce) and term.is_permutation(op.shape):
                 private.add(term.base)
         if private or len(terms) > len(op.reads):
-            totals.add(op)
             op.reads = tuple(_factored(terms, private))
+            if len(op.reads) < _MOST_TERMS:
+                totals.add(op)
 
 
 def _operands(term: Read) -> list[Read]:
@@ -40,23 +45,23 @@ def _operands(term: Read) -> list[Read]:
 def _factored(terms: list[Read], private: Collection[Op]) -> list[Read]:
     """`a @ w + b @ w` as `(a + b) @ w`."""
     kept: list[Read] = []
+    readers: dict[Op, list[int]] = defaultdict(list)  # places in `kept`, by operand
     for term in terms:
-        for i, earlier in enumerate(kept):
-            both = term.base in private and earlier.base in private
-            if both and (merged := _merged(earlier, term)) is not None:
+        operands = term.base.needs() if term.base in private and len(term.base.reads) == 2 else []
+        for i in sorted({i for operand in operands for i in readers[operand]}):
+            if (merged := _merged(kept[i], term)) is not None:
                 kept[i] = merged
                 break
         else:
+            for operand in operands:
+                readers[operand].append(len(kept))
             kept.append(term)
     return kept
 
 
 def _merged(first: Read, second: Read) -> Read | None:
     product = first.base
-    if (
-        not len(product.reads) == len(second.base.reads) == 2
-        or product.summed != second.base.summed
-    ):
+    if product.summed != second.base.summed:
         return None
     ours, theirs = _operands(first), _operands(second)
     shared = next((read for read in ours if read in theirs), None)

@@ -40,6 +40,7 @@ _CHEAP = frozenset(["add", "sub", "mul", "neg", "lt", "le", "eq", "where", "cast
 _RECOMPUTED = 4  # cheap operations on one stored value are done again rather than stored
 _SIBLINGS = 6  # products with one weight, whose operands come from one loop
 _DEEPEST = 100  # a longer chain of elementwise ops is cut, to bound a kernel and the recursion
+_LONGEST = 1000  # a loop with more terms takes in no further work that it could leave to the next
 _NARROW = 32  # below this width, sums of products over rows wait for one another
 
 
@@ -244,7 +245,7 @@ class _Fuser:
             access = whole(root, axes)
             reduced = 0 if accumulates(root, self.tilings[root]) else len(root.summed)
             passes[frame, reduced].append(access)
-            blockers |= self._blockers(access, frame)
+            blockers |= {op: None for op, fits in self._feeding(access, frame) if not fits}
         if blockers:
             self._need(blockers)
         for (frame, reduced), accesses in passes.items():
@@ -252,26 +253,37 @@ class _Fuser:
                 self._pass(Pass(frame, reduced), accesses)
         self._finish([op for op in wanted if op in self.parts and op in self.pending])
 
-    def _blockers(self, access: Read, frame: Frame) -> dict[Op, None]:
-        """What must be in storage before a loop over `frame` can compute `access.base`."""
-        found: dict[Op, None] = {}
+    def _feeding(
+        self, access: Read, frame: Frame, done: Collection[Read] = ()
+    ) -> Iterator[tuple[Op, bool]]:
+        """The unfinished ops behind `access.base`, and whether a loop over `frame` can do each.
+
+        One that it cannot do must be in storage first.
+        """
         seen, stack = {access}, [access]
         while stack:
             reader = stack.pop()
             for read in reader.base.reads:
                 if read.base in self.waiting:
-                    found[read.base] = None
+                    yield read.base, False
                 elif read.base in self.pending and (read := read.through(reader)) not in seen:
                     seen.add(read)
-                    if isinstance(read.base, Map) and read.is_whole(frame.extents):
+                    fits = isinstance(read.base, Map) and read.is_whole(frame.extents)
+                    if fits and read in done:
+                        continue
+                    yield read.base, fits
+                    if fits:
                         stack.append(read)
-                    else:
-                        found[read.base] = None
-        return found
+
+    def _can_join(self, follower: Read, frame: Frame, done: Collection[Read]) -> bool:
+        """Whether a loop that has the terms `done` can do `follower` too, with few more."""
+        feeding = enumerate(self._feeding(follower, frame, done))
+        return len(done) < _LONGEST and all(fits and i < _DEEPEST for i, (_, fits) in feeding)
 
     def _pass(self, loop: Pass, roots: list[Read]) -> None:
         terms: dict[Read, int] = {}
         computed: dict[Op, Read] = {}
+        order: list[Op] = []
 
         def term(read: Read) -> int:
             if read not in terms:
@@ -281,7 +293,8 @@ class _Fuser:
                 elif op in self.pending:
                     function = op.function if isinstance(op, Map) else "mul"
                     made = (function, op.dtype, *(term(r.through(read)) for r in op.reads))
-                    computed.setdefault(op, read)
+                    if computed.setdefault(op, read) is read:
+                        order.append(op)
                 else:
                     made = ("input", op.dtype, len(loop.inputs))
                     loop.inputs.append(read)
@@ -292,12 +305,9 @@ class _Fuser:
         for root in roots:
             term(root)
         wanted = {root.base for root in roots}
-        asked = 0
-        while asked < len(computed):
-            op, access = list(computed.items())[asked]
-            asked += 1
-            for follower in self._followers(op, access, computed, wanted):
-                if follower.base not in computed and not self._blockers(follower, loop.frame):
+        for op in order:  # It grows on the way.
+            for follower in self._followers(op, computed[op], computed, wanted):
+                if follower.base not in computed and self._can_join(follower, loop.frame, terms):
                     term(follower)
 
         repeatable = self._repeatable(computed)

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradgrad._autodiff.tape import STEPWISE
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import Call, Step
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
@@ -20,8 +21,6 @@ from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.history import clock, recorded_at
 from gradgrad._torch.interception import without_function_modes
-
-_FLAT = frozenset({"sign", "sgn", "floor", "ceil", "round", "trunc", "heaviside", "bernoulli"})
 
 
 class Steps(dispatch.KernelMode):
@@ -197,7 +196,7 @@ class Steps(dispatch.KernelMode):
         return self.call or self._places.call(name), 0
 
     def _step(self, name: str, call: Call, order: int, read: list[Tensor]) -> Step:
-        step = Step(name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in _FLAT)
+        step = Step(name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE)
         enabled = torch.is_grad_enabled()
         for x in read:
             step.parents.append(self.writer(x))
