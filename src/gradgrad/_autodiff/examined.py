@@ -11,3 +11,12 @@ examiner: ContextVar[Callable[[str, Any], None] | None] = ContextVar("examiner",
 def is_examined() -> bool:
     """If so, run eagerly: `check` has to see every operator, on tensors that hold data."""
     return examiner.get() is not None
+
+
+# Under this name the examiner gets `(inputs, output)` of a function that an operator has evaluated.
+EVALUATED = "evaluated"
+
+
+def evaluated(inputs: Any, output: Any) -> None:
+    if (examine := examiner.get()) is not None:
+        examine(EVALUATED, (inputs, output))

@@ -1,20 +1,24 @@
 """`check`: examine a loss as it is written."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gradgrad._diagnose.findings.broadcasts import broadcasts
-from gradgrad._diagnose.findings.failures import failure
-from gradgrad._diagnose.findings.lost_graphs import lost_graphs, no_graph_at_all
+from gradgrad._diagnose.findings.copies import copies_trained, throwaway_copy
+from gradgrad._diagnose.findings.failures import failed_backward, failure
+from gradgrad._diagnose.findings.lost_graphs import first_order_steps, lost_graphs, no_graph_at_all
 from gradgrad._diagnose.findings.non_finite import all_finite, non_finite
 from gradgrad._diagnose.findings.rows import coupled_rows
 from gradgrad._diagnose.findings.tangents import forward_passes, wrong_tangents
 from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
 from gradgrad._diagnose.findings.wrong import wrong_derivatives
-from gradgrad._diagnose.report import Finding, Report
+from gradgrad._diagnose.report import Report, distinct
 from gradgrad._diagnose.slopes import has_foreign_derivatives
 from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._ir.location import Location
 
 _NOT_COMPARED = "The gradient was not compared with finite differences"
 
@@ -22,9 +26,9 @@ _NOT_COMPARED = "The gradient was not compared with finite differences"
 def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Examine the loss `fn(*args, **kwargs)` exactly as it is written, and report its faults.
 
-    `fn` returns the loss, or a pytree that holds it, and does not call `backward()` on it. It runs
-    several times. Parameters, gradients, buffers and the random state are left as they were. An
-    error that has nothing to do with derivatives is raised as it is.
+    `fn` returns the loss or a pytree that holds it, or calls `backward()` itself. It runs several
+    times. Parameters, gradients, buffers and the random state are left as they were. An error that
+    has nothing to do with derivatives is raised as it is.
 
     Print the report, or read `.ok` and `.findings`, each with `.kind`, `.message` and `.where`.
     """
@@ -33,45 +37,71 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             f"check needs the function that computes the loss, and got {type(fn).__name__}. "
             "Write `gg.check(loss, x)`, not `gg.check(loss(x))`."
         )
-    subject = Subject(fn, args, kwargs)
+    return _examine(Subject(fn, args, kwargs))
+
+
+def _examine_passes(subject: Subject, places: list[Location]) -> Report:
+    """A closure calls `backward()` at these places. The last call at each has a loss to examine."""
+    findings, notes = [], []
+    for place, index in {place: index for index, place in enumerate(places)}.items():
+        subject.ends_at = index
+        try:
+            report = _examine(subject)
+        except Diverged:
+            report = Report(
+                [], [f"{_NOT_COMPARED}, since the closure takes another path each time."]
+            )
+        findings += report.findings
+        notes += [f"{place}: {note}" if len(set(places)) > 1 else note for note in report._notes]
+    return Report(distinct(findings), notes)
+
+
+def _examine(subject: Subject) -> Report:
     with Evaluation(subject) as run:
         try:
             run.forward()
         except RuntimeError as error:
             return Report([failure(run, error)], [f"{_NOT_COMPARED}, since the loss raises."])
-        lost = lost_graphs(run)
-        findings = [*lost, *broadcasts(run), *coupled_rows(run)]
-        try:
-            finite = all_finite([run.loss, *run.backward().values()])
-        except RuntimeError as error:
-            if "use_reentrant" in str(error):
-                return Report(findings, [f"{_NOT_COMPARED}: it needs `use_reentrant=False`."])
-            failed = failure(run, error)
-            # A derivative that keeps no graph frees that of the forward pass too: one fault.
-            if failed.kind != "stale_graph" or "freed" not in failed.message or not lost:
-                findings.insert(0, failed)
-            return Report(_distinct(findings), [f"{_NOT_COMPARED}, since `backward()` raises."])
-        # Everything that reads this run is settled here, before its changes are undone.
-        zeros = vanishing_derivatives(run)
-        last_resort = [] if lost else no_graph_at_all(run)
-        weights, foreign, passes = run.weights, has_foreign_derivatives(run), forward_passes(run)
+        if hasattr(run, "loss"):
+            finish = _examine_run(run)
+        else:
+            finish = partial(_examine_passes, subject, [p.call.location for p in run.passes])
     del run
-
-    findings += zeros()
-    if not finite:
-        findings.insert(0, non_finite(subject))
-        return Report(_distinct(findings), [f"{_NOT_COMPARED}, since it is not finite."])
-    if not weights or any(finding.kind == "not_differentiable" for finding in lost):
-        why = "part of it is missing" if weights else "the loss reads no weight"
-        return Report(_distinct(findings or last_resort), [f"{_NOT_COMPARED}, since {why}."])
-    wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
-    wrong = wrong or wrong_tangents(subject, passes)
-    return Report(_distinct([*wrong, *findings] or last_resort), [note])
+    return finish()
 
 
-def _distinct(findings: list[Finding]) -> list[Finding]:
-    """The first of each kind at each place: a line in a loop has one fault, not many."""
-    first: dict[tuple[str, str], Finding] = {}
-    for finding in findings:
-        first.setdefault((finding.kind, finding.where), finding)
-    return list(first.values())
+def _examine_run(run: Evaluation) -> Callable[[], Report]:
+    """Settle all that reads `run`. The function that this gives is for after `run` is undone."""
+    subject, lost = run.subject, lost_graphs(run)
+    copies = [throwaway_copy(run, x) for x in copies_trained(run)]
+    findings, notes = [*lost, *copies, *broadcasts(run), *coupled_rows(run)], first_order_steps(run)
+
+    def without_comparison(why: str) -> Report:
+        return Report(distinct(findings), [*notes, f"{_NOT_COMPARED}, since {why}."])
+
+    try:
+        finite = all_finite([run.loss, *run.backward().values()])
+    except RuntimeError as error:
+        if "use_reentrant" in str(error):
+            return partial(without_comparison, "that needs `use_reentrant=False`")
+        findings[:0] = failed_backward(run, error, lost)
+        return partial(without_comparison, "`backward()` raises")
+    zeros = vanishing_derivatives(run)
+    last_resort = [] if lost or copies else no_graph_at_all(run)
+    weights, foreign, passes = run.weights, has_foreign_derivatives(run), forward_passes(run)
+
+    def finish() -> Report:
+        findings.extend(zeros())
+        if not finite:
+            findings.insert(0, non_finite(subject))
+            return without_comparison("it is not finite")
+        if not weights or copies or any(found.kind == "not_differentiable" for found in lost):
+            findings.extend([] if findings else last_resort)
+            return without_comparison(
+                "part of it is missing" if weights else "the loss reads no weight"
+            )
+        wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
+        wrong = wrong or wrong_tangents(subject, passes)
+        return Report(distinct([*wrong, *findings] or last_resort), [*notes, note])
+
+    return finish

@@ -98,3 +98,11 @@ def _wrapped(text: str, indent: str) -> str:
         )
         for line in text.splitlines()
     )
+
+
+def distinct(findings: list[Finding]) -> list[Finding]:
+    """The first of each kind at each place: a line in a loop has one fault, not many."""
+    first: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first.setdefault((finding.kind, finding.where), finding)
+    return list(first.values())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.examined import evaluated
 from gradgrad._autodiff.hooks import GuardedHook, first_that_changes, hooks_registered
 from gradgrad._autodiff.mode import without_twins
 from gradgrad._autodiff.rerooting import RefuseRerooting
@@ -82,6 +83,7 @@ def differentiate(
             rows = RowCheck(f, copies)
             with unrolled(), hooks_registered() as hooks:
                 output = RefuseRerooting(copies).run(rows.evaluate)
+            evaluated(copies, output)
             with without_twins():
                 return (), derive(Evaluation(inputs, output, rows, attached, hooks))
 

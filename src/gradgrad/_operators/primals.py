@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradgrad._autodiff.examined import evaluated
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import is_differentiable
 from gradgrad._ir.location import user_location
@@ -78,6 +79,9 @@ def evaluate(
 ) -> tuple[Any, Any]:
     """`(output, aux)` from `call()`, the user's function of `roots`."""
     result = RefuseRerooting(roots).run(call)
+    evaluated(
+        roots, result[0] if has_aux and isinstance(result, tuple | list) and result else result
+    )
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:

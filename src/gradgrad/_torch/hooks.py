@@ -29,7 +29,7 @@ class _Plain(threading.local):
 _plain = _Plain()
 # Unlike Python's thread-local state, PyTorch's follows a pass to the threads of its devices.
 _NAMES = "_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls", "_remove_obj_from_tls"
-_holds, _get, _put, _remove = (
+_accessors: list[Any] = (
     [getattr(torch._C, name) for name in _NAMES]
     if all(hasattr(torch._C, name) for name in _NAMES)
     else [
@@ -39,6 +39,7 @@ _holds, _get, _put, _remove = (
         lambda key: _plain.held.pop(key),
     ]
 )
+_holds, _get, _put, _remove = _accessors
 
 
 def roots_of_running_pass() -> Any:

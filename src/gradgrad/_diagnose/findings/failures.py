@@ -59,6 +59,13 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
     return wording.finding(run, kind, here, diagnosis.cause, fault.cure)
 
 
+def failed_backward(run: Evaluation, error: RuntimeError, lost: list[Finding]) -> list[Finding]:
+    """The finding for a gradient that raises, unless it follows from one of `lost`."""
+    failed = failure(run, error)
+    # A derivative that keeps no graph frees that of the forward pass too: one fault.
+    return [] if lost and failed.kind == "stale_graph" and "freed" in failed.message else [failed]
+
+
 def _lacks_rule(run: Evaluation, call: Call, why: str) -> Finding:
     cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs. {why}"
     return wording.finding(
@@ -83,6 +90,8 @@ def _refusal(run: Evaluation, error: DerivativeError, here: Call) -> Finding:
     kind: Kind = "not_differentiable"
     if isinstance(error, RowsCoupledError | StaleGraphError):
         kind = "rows_coupled" if isinstance(error, RowsCoupledError) else "stale_graph"
+    # The error may be raised after the line that it is about has run.
+    here = next((s.call for s in run.steps if str(error).startswith(f"{s.call.location} ")), here)
     named = (s.call for s in run.steps if s.call.is_custom and s.call.name in str(error))
     return wording.finding(run, kind, next(named, here), str(error))
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.findings.trips import differentiated, trips
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
-from gradgrad._ir.location import Location
 from gradgrad._torch.engine import nodes_below
+
+_UPDATES = ("add", "sub", "rsub", "addcmul", "addcdiv", "_foreach_add", "_foreach_sub")
 
 
 def lost_graphs(run: Evaluation) -> list[Finding]:
-    return [*_inert_terms(run), *_opaque_backwards(run), *_trips(run)]
+    return [*_inert_terms(run), *_opaque_backwards(run), *trips(run)]
 
 
 def no_graph_at_all(run: Evaluation) -> list[Finding]:
@@ -93,13 +94,18 @@ def missing_create_graph(run: Evaluation, call: Call, effect: str) -> Finding:
     )
 
 
-def _inert_terms(run: Evaluation) -> Iterator[Finding]:
+def _dropped(run: Evaluation) -> dict[Call, list[Step]]:
+    """The steps that lost their graph unasked, by the call that lost it."""
     dropped: dict[Call, list[Step]] = {}
     for step in run.steps:
         if step.dropped_by is not None:
             dropped.setdefault(step.dropped_by, []).append(step)
+    return dropped
+
+
+def _inert_terms(run: Evaluation) -> Iterator[Finding]:
     trained = set(run.writers(run.leaves)) & run.weight_steps
-    for call, steps in dropped.items():
+    for call, steps in _dropped(run).items():
         rewrapped = call.name not in ("grad", "backward")
         if not rewrapped:
             weights = upstream(steps, passes_change) & run.weight_steps
@@ -107,14 +113,24 @@ def _inert_terms(run: Evaluation) -> Iterator[Finding]:
             if not weights or (trained and weights.isdisjoint(trained) and _is_target(run, steps)):
                 continue
         by = [x for taken in run.calls.derivatives if taken.call is call for x in taken.inputs]
-        if not reaches_loss_as_a_term(run, steps, by):
+        if not (rewrapped and _cuts_a_slope(run, call, steps)) and not reaches_loss_as_a_term(
+            run, steps, by
+        ):
             continue
         if rewrapped:
-            cause = "This makes a new tensor from the numbers alone, so they train nothing. Write:"
+            cause = (
+                "This makes a new tensor from the numbers alone, so no derivative passes. Write:"
+            )
             yield wording.finding(run, "inert_term", call, cause, "    torch.stack([a, b])")
         else:
             effect = "Its value is in the loss, but the weights get no gradient from it."
             yield missing_create_graph(run, call, effect)
+
+
+def _cuts_a_slope(run: Evaluation, call: Call, steps: list[Step]) -> bool:
+    """Whether `steps` lie between the input and the output of a derivative in the loss."""
+    sources = upstream(run.calls.rewrapped.get(call, ()), passes_change)
+    return not differentiated(run, sources).isdisjoint(steps)
 
 
 def _is_target(run: Evaluation, steps: list[Step]) -> bool:
@@ -145,46 +161,24 @@ def _constant_backward(run: Evaluation, call: Call) -> Finding:
     return wording.finding(run, "wrong_derivative", call, cause, wording.use_register(call.func))
 
 
-def _trips(run: Evaluation) -> Iterator[Finding]:
-    """Values that go out to NumPy or a list, and come back into what is differentiated."""
-    imports = run.kernels.imports
-    for location, export in {e.call.location: e for e in run.calls.exports}.items():
-        sources = upstream(
-            [export.source], lambda step: step.name == "detach" or passes_change(step)
-        )
-        needed = run.used if not sources.isdisjoint(run.weight_steps) else set()
-        for taken in run.calls.derivatives:
-            if not sources.isdisjoint(run.writers(taken.inputs)):
-                needed = needed | upstream(run.writers(taken.outputs), passes_change)
-        returns = [i for i, (step, _) in enumerate(imports) if step in needed]
-        if returns and _changes(run, location, returns):
-            yield wording.finding(
-                run,
-                "not_differentiable",
-                export.call,
-                "This tensor leaves PyTorch for NumPy or Python, and what is computed from it "
-                "comes back into the loss without a graph. The derivative through it is lost.",
-                "Write the step in torch operations, such as `torch.sin(x)` for `np.sin`, or as a "
-                "custom Function. If a constant is meant, say so:",
-                "    with torch.no_grad():",
-                "        constant = torch.from_numpy(step(x.detach().numpy()))",
+def first_order_steps(run: Evaluation) -> list[str]:
+    """Notes on inner steps whose gradient has no graph, as in first-order MAML."""
+    notes = []
+    for call, steps in _dropped(run).items():
+        by = [x for taken in run.calls.derivatives if taken.call is call for x in taken.inputs]
+        is_of_weights = not run.moving.isdisjoint(run.writers(by))
+        # `used` holds a detached value's stop, and not what lies behind it.
+        is_used = any(step in run.used for step in steps)
+        if is_of_weights and is_used and _steps_weights(run, steps, by):
+            notes.append(
+                f"The gradient at {call.location} is taken without `create_graph=True`, and then "
+                "steps the weights. So the loss is trained to first order: its gradient lacks the "
+                "term that goes through that step. If that is meant, `.detach()` the gradient."
             )
+    return list(dict.fromkeys(notes))
 
 
-def _changes(run: Evaluation, export: Location, returns: list[int]) -> bool:
-    """Whether any of these imports changes when what is exported does."""
-
-    def imported(jolted: Location | None) -> list[Tensor]:
-        with Evaluation(run.subject) as again:
-            again.calls.jolted = jolted
-            again.forward()
-            return [
-                x.detach().clone() for i, (_, x) in enumerate(again.kernels.imports) if i in returns
-            ]
-
-    first, second, jolted = imported(None), imported(None), imported(export)
-    # An import that differs of its own accord, such as noise, proves nothing.
-    return any(
-        torch.equal(a, b) and not torch.equal(a, c)
-        for a, b, c in zip(first, second, jolted, strict=False)
-    )
+def _steps_weights(run: Evaluation, steps: list[Step], by: list[Tensor]) -> bool:
+    after, stepped = downstream(run.steps, steps), set(run.writers(by))
+    updates = (step for step in after & run.used if step.name.rstrip("_") in _UPDATES)
+    return any(not stepped.isdisjoint(step.parents) for step in updates)

@@ -48,11 +48,14 @@ def non_finite(subject: Subject) -> Finding:
     with Evaluation(subject) as run:
         run.kernels.notes_non_finite = True
         run.forward()
-        in_loss = not all_finite([run.loss])
-        spoilt = (
-            [run.loss] if in_loss else [g for g in run.backward().values() if not all_finite([g])]
-        )
-        trail = upstream(run.writers(spoilt), _is_bad)
+        return first_non_finite(run, run.backward() if all_finite([run.loss]) else {})
+
+
+def first_non_finite(run: Evaluation, gradients: dict[Tensor, Tensor]) -> Finding:
+    """For a run whose steps have noted their NaNs and infinities."""
+    in_loss = not all_finite([run.loss])
+    spoilt = [run.loss] if in_loss else [g for g in gradients.values() if not all_finite([g])]
+    trail = upstream(run.writers(spoilt), _is_bad)
     result = "The loss" if in_loss else "The gradient"
     bad = [step for step in run.steps if step in trail and _is_bad(step)]
     # An infinity that was asked for, as in a mask, comes before any fault.

@@ -13,8 +13,8 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.ledger import COARSE, FINE, SIDES, Scale, centred
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.slopes import COARSE, FINE, SIDES, Scale, centred
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.places import in_custom_forward
 from gradgrad._diagnose.watch.record import Call, Step, upstream

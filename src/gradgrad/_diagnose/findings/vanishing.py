@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import move
 from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.nearby import Nearby
 from gradgrad._diagnose.watch.record import Derivative, Step, passes_change, upstream
 from gradgrad._torch.functorch import unwrapped
 
@@ -19,6 +22,9 @@ def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
     """A function that gives the findings, to be called once `run` is over."""
     suspects = {key: found for key in _zeros(run) if (found := _finding(run, *key))}
     subject, weights = run.subject, run.weights
+    if isinstance(nearby := run.shadows, Nearby):
+        kept = [suspects[key] for key in _zeros(run, nearby.sides[0].read) if key in suspects]
+        return lambda: kept
 
     def confirmed() -> list[Finding]:
         if not suspects:
@@ -32,11 +38,13 @@ def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
     return confirmed
 
 
-def _zeros(run: Evaluation) -> list[tuple[int, int]]:
+def _zeros(
+    run: Evaluation, read: Callable[[Tensor], Tensor] = Tensor.detach
+) -> list[tuple[int, int]]:
     """The results that are all zeros, as (derivative, result)."""
     found = []
     for i, taken in enumerate(run.calls.derivatives):
-        zero = [x is None or not unwrapped(x).detach().to_dense().any() for x in taken.results]
+        zero = [x is None or not read(unwrapped(x)).to_dense().any() for x in taken.results]
         if not taken.internal and (taken.operator in _TERMS or all(zero)):
             found += [(i, j) for j, is_zero in enumerate(zero) if is_zero]
     return found

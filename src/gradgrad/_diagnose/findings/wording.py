@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from gradgrad._autodiff.composites import hides_twins
-from gradgrad._autodiff.registry import TWINS
+from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.places import definition
@@ -69,7 +69,7 @@ def opaque_backward(run: Evaluation, call: Call) -> Finding:
 
 
 def has_twin(call: Call) -> bool:
-    return call.func in TWINS or (type(call.func) is FunctionType and hides_twins(call.func))
+    return is_mended(call.func) or (type(call.func) is FunctionType and hides_twins(call.func))
 
 
 def mend(call: Call) -> str:

@@ -1,12 +1,15 @@
 """`wrong_derivative`: the gradient disagrees with finite differences."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from gradgrad._autodiff.registry import TWINS
+from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import loses_graph
+from gradgrad._diagnose.ledger import COARSE, FINE, Fault, Scale
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.slopes import COARSE, FINE, Fault, Scale, Slopes
+from gradgrad._diagnose.slopes import Slopes
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import upstream
 from gradgrad._diagnose.watch.shadow import Diverged
@@ -21,6 +24,7 @@ _BY_CONVENTION = frozenset(
         *("standard_gamma", "sample_dirichlet", "_Dirichlet", "normal"),
         *("relu", "leaky_relu", "hardtanh", "abs", "clamp", "clip", "clamp_min", "clamp_max"),
         *("max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk", "median"),
+        *("max_pool1d", "max_pool2d", "max_pool3d"),
     }
 )
 
@@ -29,8 +33,7 @@ def wrong_derivatives(
     subject: Subject, weights: list[Tensor], *, by_points_too: bool
 ) -> tuple[list[Finding], str]:
     """The findings, and a note on how the comparison went."""
-    entries = sum(x.numel() for x in weights)
-    what = f"gradient of {entries:,} weight{'s' * (entries != 1)}"
+    what = gradient_of(weights)
     try:
         slopes = Slopes(subject, weights)
         slopes.measure()
@@ -45,11 +48,20 @@ def wrong_derivatives(
             f"The {what} was not compared with finite differences, since the loss takes another "
             "path each time it runs. Pass it the batch, and keep counters outside it."
         )
-    if findings:
-        return findings, f"The {what} was compared with float64 finite differences."
-    if len(seeds) < _DIRECTIONS:
-        return [], f"The {what} agrees with float64 finite differences."
-    return [], (
+    return findings, verdict(what, agrees=len(seeds) < _DIRECTIONS, has_findings=bool(findings))
+
+
+def gradient_of(weights: list[Tensor]) -> str:
+    entries = sum(x.numel() for x in weights)
+    return f"gradient of {entries:,} weight{'s' * (entries != 1)}"
+
+
+def verdict(what: str, *, agrees: bool, has_findings: bool) -> str:
+    if has_findings:
+        return f"The {what} was compared with float64 finite differences."
+    if agrees:
+        return f"The {what} agrees with float64 finite differences."
+    return (
         f"Finite differences could not confirm the {what}, though no operator is at fault. That "
         "is usual exactly at a kink, with a gradient hook or a `padding_idx`, and where the loss "
         "changes from one call to the next."
@@ -67,13 +79,16 @@ def _traced(slopes: Slopes, seed: int, *, only_taken: bool = False) -> list[Find
 def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list[Finding]:
     faults, run = slopes.faults(seed, scale)
     taken = {(step.call, step.order) for step in run.steps[: run.forward_steps]}
-    found = []
-    for fault in filter(None, (_cause(run, fault) for fault in faults)):
-        call = fault.call
-        if only_taken and (call, fault.order) not in taken:
-            continue
-        if _is_trusted(fault, scale):
-            found.append(fault)
+
+    def counts(fault: Fault) -> bool:
+        return (not only_taken or (fault.call, fault.order) in taken) and _is_trusted(fault, scale)
+
+    return blame(run, faults, counts)
+
+
+def blame(run: Evaluation, faults: list[Fault], counts: Callable[[Fault], bool]) -> list[Finding]:
+    """A finding for each fault that `counts`, at the call where it began."""
+    found = list(filter(counts, filter(None, (_cause(run, fault) for fault in faults))))
     # The first call at fault comes first.
     first = {step.call: i for i, step in reversed(list(enumerate(run.steps)))}
     found.sort(key=lambda fault: first.get(fault.call, 0))
@@ -85,7 +100,7 @@ def _is_trusted(fault: Fault, scale: Scale) -> bool:
         # Its forward may have rounded the whole step away.
         return not (fault.call.is_custom and fault.order == 1)
     # The coarse step crosses kinks, so it counts only against calls that are in doubt already.
-    return fault.call.is_custom or fault.call.func in TWINS
+    return fault.call.is_custom or is_mended(fault.call.func)
 
 
 def _cause(run: Evaluation, fault: Fault) -> Fault | None:
@@ -95,7 +110,7 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
     another call's derivative lost that graph, or the user cut it on purpose.
     """
     call = fault.call
-    if call.name in _BY_CONVENTION:
+    if call.name in _BY_CONVENTION or _only_reroutes(run, fault):
         return None
     if not fault.cut:
         return fault
@@ -105,6 +120,16 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
         if step in before and (in_backward or loses_graph(step)):
             return fault._replace(call=step.call, order=step.order + 1)
     return None
+
+
+def _only_reroutes(run: Evaluation, fault: Fault) -> bool:
+    """Whether a Function that computes nothing cuts a gradient, or ties it to a constant.
+
+    That is `detach` by another name, as in the time steps of an adaptive solver.
+    """
+    if not fault.call.is_custom or abs(fault.error - 1) > FINE.tolerance:
+        return False
+    return not any(step.call is fault.call and not step.order for step in run.steps)
 
 
 def _finding(run: Evaluation, fault: Fault) -> Finding:

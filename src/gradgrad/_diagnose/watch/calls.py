@@ -11,24 +11,30 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.boundary import run_operator
+from gradgrad._autodiff.examined import EVALUATED
+from gradgrad._diagnose.watch import likeness
 from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
-from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export
+from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export, Pass, Step
 from gradgrad._diagnose.watch.steps import Steps
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._ir.location import Location, is_user_file
-from gradgrad._torch.dispatch import has_memory
-from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.dispatch import has_memory, running_node
+from gradgrad._torch.functorch import transforms_active, unwrapped
 from gradgrad._torch.pytree import tensors_in
 
 _NO_DERIVATIVES = ("compile", "scan", "adversarial", "gradient_penalty", "jacobian_penalty")
 _DETACHES = frozenset({"detach", "data"})
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
+# `math.exp(x)` calls the first. Unlike `.item()`, these do not say that a constant is meant.
+_NUMBERS = frozenset({Tensor.__float__, Tensor.__complex__})
 _REWRAPS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 _ARITHMETIC = frozenset(
     {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "truediv", "rdiv", "dist"}
 )
 # The relative change to an export that shows whether anything comes back from it.
 _JOLT = 1e-4
+_MARK = 2.0**-30
 
 
 class Calls(TorchFunctionMode):
@@ -36,7 +42,13 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.jolted: Location | None = None
         self.on_new_leaf: Callable[[Tensor], None] | None = None
+        self.on_pass: Callable[[Pass], None] | None = None
 
+        # For each function that the loss differentiates: its inputs' writers, and its outputs.
+        self.functions: list[tuple[list[Step], list[Tensor]]] = []
+        # The writers of what each `torch.tensor([a, b])` read, which no kernel shows.
+        self.rewrapped: dict[Call, list[Step]] = {}
+        self.gradients_read = WeakIdKeyDictionary()
         self.derivatives: list[Derivative] = []
         self.exports: list[Export] = []
         self.broadcasts: list[Broadcast] = []
@@ -46,9 +58,23 @@ class Calls(TorchFunctionMode):
         self._users_grad_mode = True
         self._summands = WeakIdKeyDictionary()
         self._axis_added = WeakIdKeyDictionary()
+        self._is_live = False
+
+    def sleep(self) -> None:
+        """For a whole program: let it prepare unwatched, until it begins to build a graph."""
+        self._is_live = self._steps.asleep = True
+        self._steps.on_import = self._note_likeness
+
+    def forget(self) -> None:
+        for table in (self.functions, self.derivatives, self.exports, self.broadcasts):
+            table.clear()
+        self._steps.imports.clear()
 
     def operator_returned(self, name: str, result: Any) -> None:
-        if name not in _NO_DERIVATIVES and not in_custom_forward():
+        if name == EVALUATED:
+            with self._steps.paused():
+                self._note_function(*map(tensors_in, result))
+        elif name not in _NO_DERIVATIVES and not in_custom_forward():
             last = self.derivatives[-1] if self.derivatives else None
             outputs = last.outputs if last is not None and last.internal else []
             call = self._places.call(f"gg.{name}")
@@ -63,11 +89,19 @@ class Calls(TorchFunctionMode):
     ) -> Any:
         kwargs, steps = kwargs or {}, self._steps
         name = _name(func)
-        call = self._places.call(name, func)
         inputs = tensors_in((args, kwargs))
+        if steps.asleep:
+            with steps.paused():
+                is_idle = not any(x.requires_grad for x in inputs)
+            if is_idle or not torch.is_grad_enabled():
+                return func(*args, **kwargs)
+            steps.asleep = False
+        call = self._places.call(name, func)
         with steps.paused():
             for x in inputs:
                 if torch.nn.parameter.is_lazy(x):
+                    if self._is_live:
+                        continue
                     raise ValueError("check met a lazy module. Call the model once, then check it.")
                 steps.meet(unwrapped(x), call)
             if kwargs.get("generator") is not None:
@@ -86,16 +120,77 @@ class Calls(TorchFunctionMode):
 
     def _differentiate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outputs, internal = tensors_in(args[0]), _made_by_operator()
-        derivative = Derivative(call, outputs, tensors_in(args[1:2]), internal=internal)
+        deposits = call.func is not torch.autograd.grad
+        inputs = tensors_in(kwargs.get("inputs") if deposits else args[1:2])
+        if self.on_pass and outputs and not kwargs.get("create_graph") and not self._is_nested():
+            self._announce(call, outputs, inputs, kwargs)
+        with self._steps.paused():
+            self._note_function(inputs, outputs)
+        derivative = Derivative(call, outputs, inputs, internal=internal)
         derivative.summands = [self._summands.get(y, y) for y in outputs]
         self.derivatives.append(derivative)
         if not kwargs.get("create_graph"):
             meant = internal or not (torch.is_grad_enabled() and self._users_grad_mode)
             self._steps.stopping, self._steps.dropping = meant, None if meant else call
         gradients = call.func(*args, **kwargs)
-        self.derivatives.remove(derivative)
+        self.derivatives[:] = [other for other in self.derivatives if other is not derivative]
         self._finish(derivative, list(gradients) if isinstance(gradients, tuple) else [])
         return gradients
+
+    def _is_nested(self) -> bool:
+        """Whether this call is part of a backward pass or of a transform."""
+        return running_node() is not None or transforms_active()
+
+    def _announce(
+        self, call: Call, roots: list[Tensor], inputs: list[Tensor], kwargs: dict[str, Any]
+    ) -> None:
+        assert self.on_pass is not None
+        given = next((kwargs[key] for key in _SEEDS if kwargs.get(key) is not None), None)
+        seeds: list[Any] = (
+            [None] * len(roots)
+            if given is None
+            else [given]
+            if isinstance(given, Tensor)
+            else list(given)
+        )
+        deposits = call.func is not torch.autograd.grad
+        with self._steps.paused():
+            # What PyTorch would refuse is left for it to refuse.
+            fits = len(seeds) == len(roots) and all(
+                y.requires_grad
+                and (
+                    y.numel() == 1
+                    if seed is None
+                    else seed.shape == y.shape or y.numel() == seed.numel() == 1
+                )
+                for y, seed in zip(roots, seeds, strict=False)
+            )
+        if fits:
+            by_weights = bool(inputs) and all(isinstance(x, torch.nn.Parameter) for x in inputs)
+            self.on_pass(Pass(call, roots, seeds, deposits, trains=deposits or by_weights))
+            self._steps.call = call
+
+    def _note_function(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if inputs:
+            self.functions.append((list(map(self._steps.writer, inputs)), outputs))
+
+    def _export(self, call: Call, x: Tensor) -> Tensor:
+        """Note that `x` leaves PyTorch, and give what is to leave in its place."""
+        export = Export(call, self._steps.writer(x), is_number=call.func in _NUMBERS)
+        self.exports.append(export)
+        with self._steps.paused():
+            if self._is_live and has_memory(unwrapped(x)):
+                if export.is_number:
+                    # Far below rounding in float32, and enough to tell it from a round number.
+                    x = x.double() * (1 + _MARK) + _MARK
+                export.images = likeness.images(x)
+            return x + _JOLT * x.sin().abs().add(0.1) if call.location == self.jolted else x
+
+    def _note_likeness(self, value: Any, call: Call) -> None:
+        with self._steps.paused():
+            for export in self.exports:
+                if export.images is not None and likeness.is_among(value, export.images):
+                    export.readers.add(call)
 
     def _finish(self, derivative: Derivative, results: list[Any]) -> None:
         derivative.results, derivative.end = results, len(self._steps.steps)
@@ -105,13 +200,17 @@ class Calls(TorchFunctionMode):
         self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Any:
         name, steps = call.name, self._steps
-        if name in _EXPORTS and inputs[0].is_floating_point() and torch.is_grad_enabled():
-            self.exports.append(Export(call, steps.writer(inputs[0])))
-            if call.location == self.jolted:
-                with steps.paused():
-                    args = (inputs[0] + _JOLT * inputs[0].sin().abs().add(0.1), *args[1:])
+        if self._is_live and self.exports:
+            for number in filter(lambda value: isinstance(value, float), (*args, *kwargs.values())):
+                self._note_likeness(number, call)
+        leaves = name in _EXPORTS or (call.func in _NUMBERS and inputs[0].requires_grad)
+        if leaves and inputs[0].is_floating_point() and torch.is_grad_enabled():
+            args = (self._export(call, inputs[0]), *args[1:])
+        elif name == "grad" and inputs:
+            self.gradients_read[inputs[0]] = None
         elif name in _REWRAPS and (data := args[-1:]) and isinstance(data[0], list | tuple):
-            steps.dropping = call if any(x.requires_grad for x in tensors_in(data)) else None
+            if tracked := [x for x in tensors_in(data) if x.requires_grad]:
+                steps.dropping, self.rewrapped[call] = call, list(map(steps.writer, tracked))
         elif name in _ARITHMETIC or name.endswith("_loss"):
             self._note_broadcast(call, inputs)
         becomes_leaf = name == "requires_grad" and not inputs[0].requires_grad

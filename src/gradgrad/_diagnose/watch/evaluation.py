@@ -9,18 +9,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._autodiff.examined import examiner
 from gradgrad._diagnose.watch.calls import Calls
 from gradgrad._diagnose.watch.places import Places
-from gradgrad._diagnose.watch.record import Step, downstream, passes_change, upstream
-from gradgrad._diagnose.watch.shadow import Constants, Shadows
+from gradgrad._diagnose.watch.record import Pass, Step, downstream, passes_change, upstream
+from gradgrad._diagnose.watch.shadow import Constants, Diverged, Shadows
 from gradgrad._diagnose.watch.steps import Steps
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._torch.engine import nodes_below
 from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.nodes import upstream as graph_above
 from gradgrad._torch.pytree import tensors_in
+
+
+class _Reached(BaseException):
+    """Ends a closure at the backward pass whose loss is under examination."""
 
 
 class Evaluation:
@@ -29,12 +36,18 @@ class Evaluation:
     loss: Tensor
     # How many of the steps computed the loss. The rest computed its gradient.
     forward_steps: int
+    can_repeat = True
 
     def __init__(
-        self, subject: Subject, *, wide: bool = False, constants: Constants | None = None
+        self,
+        subject: Subject,
+        *,
+        wide: bool = False,
+        constants: Constants | None = None,
+        undo: Undo | None = None,
     ) -> None:
         self.subject = subject
-        self._undo = Undo()
+        self._undo = undo or Undo()
         self.places = Places(subject.location)
         self.kernels = Steps(self.places, self._undo)
         self.calls = Calls(self.kernels, self.places, self._undo)
@@ -43,6 +56,9 @@ class Evaluation:
         if wide:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
         self._exits = ExitStack()
+        # The calls of `backward()` that the function made.
+        self.passes: list[Pass] = []
+        self.calls.on_pass = self._before_pass
 
     def __enter__(self) -> "Evaluation":
         with ExitStack() as stack:
@@ -51,6 +67,7 @@ class Evaluation:
                 self._undo.module(module)
             for generator in self.subject.generators:
                 self._undo.generator(generator)
+            stack.enter_context(register_optimizer_step_pre_hook(self._undo.optimizer))
             stack.enter_context(_plain_execution(wide=self.kernels.shadows is not None))
             self._exits = stack.pop_all()
         return self
@@ -58,27 +75,54 @@ class Evaluation:
     def __exit__(self, *_: Any) -> None:
         self._exits.close()
 
-    def forward(self, inside: AbstractContextManager[Any] | None = None) -> None:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
         token = examiner.set(self.calls.operator_returned)
         try:
-            with self.places.following_modules(), self.kernels, self.calls, inside or nullcontext():
-                output = self.subject.compute()
+            with self.places.following_modules(), self.kernels, self.calls:
+                yield
         finally:
             examiner.reset(token)
+
+    def forward(self, inside: AbstractContextManager[Any] | None = None) -> None:
+        """Sets `loss`, but for a closure of which the subject names no backward pass."""
+        with self.watching(), inside or nullcontext():
+            try:
+                output = self.subject.compute()
+            except _Reached:
+                output = loss_of(self.passes[-1])
+            else:
+                if self.subject.ends_at is not None:
+                    raise Diverged
+        if self.subject.ends_at is None and self.passes and _is_spent(output, self.passes):
+            return
         self.loss, self.forward_steps = _loss_in(output), len(self.steps)
         self.kernels.meet(self.loss, self.places.start)
 
-    def backward(self) -> dict[Tensor, Tensor]:
-        """What `loss.backward()` would deposit. This frees nothing and deposits nothing."""
+    def _before_pass(self, backward: Pass) -> None:
+        if backward.deposits:
+            self.passes.append(backward)
+            if len(self.passes) - 1 == self.subject.ends_at:
+                raise _Reached
+
+    def backward(self, *, to_every_leaf: bool = False) -> dict[Tensor, Tensor]:
+        """What `loss.backward()` would deposit. This frees nothing and deposits nothing.
+
+        An operator's own leaves cease to require grad. `to_every_leaf` sends them theirs too.
+        """
         if not self.leaves:
             return {}
+        nodes = nodes_below([self.loss.grad_fn] if to_every_leaf else [])
+        retired = [n for n in nodes if hasattr(n, "variable") and not n.variable.requires_grad]
+        inputs: list[Any] = [*self.leaves, *(GradientEdge(node, 0) for node in retired)]
         # Nothing in this pass is a constant to be held.
         self.kernels.constants, self.kernels.call = None, self.places.start
-        with self.kernels:
-            found = torch.autograd.grad(
-                self.loss, self.leaves, retain_graph=True, allow_unused=True
-            )
-        return {x: g for x, g in zip(self.leaves, found, strict=True) if g is not None}
+        with self._watching_gradient():
+            found = torch.autograd.grad(self.loss, inputs, retain_graph=True, allow_unused=True)
+        return {x: g for x, g in zip(self.leaves, found, strict=False) if g is not None}
+
+    def _watching_gradient(self) -> AbstractContextManager[Any]:
+        return self.kernels
 
     @cached_property
     def leaves(self) -> list[Tensor]:
@@ -136,6 +180,25 @@ def _plain_execution(*, wide: bool) -> Iterator[None]:
         yield
 
 
+def loss_of(backward: Pass) -> Tensor:
+    """The number whose gradient a backward pass takes."""
+    pairs = zip(backward.roots, backward.seeds, strict=True)
+    with torch.enable_grad():
+        terms = [y if seed is None else (y * seed.detach().conj()).real.sum() for y, seed in pairs]
+        return sum(terms[1:], terms[0])
+
+
+def _is_spent(output: Any, passes: list[Pass]) -> bool:
+    """Whether the function's own backward passes have left no loss in `output` to differentiate."""
+    nodes = [y.grad_fn for y in tensors_in(output) if y.grad_fn is not None and y.numel() == 1]
+    roots = {y.grad_fn for backward in passes for y in backward.roots if y.grad_fn is not None}
+    # It may return the loss that it scaled before its pass, or the sum of several.
+    if not nodes or nodes[0] in set(nodes_below(roots)):
+        return True
+    beyond = [parent for _, edges in graph_above(nodes[:1], roots) for parent, _ in edges]
+    return not any(hasattr(parent, "variable") for parent in beyond)
+
+
 def _loss_in(output: Any) -> Tensor:
     if isinstance(output, Mapping) and "loss" in output:
         output = output["loss"]
@@ -144,7 +207,7 @@ def _loss_in(output: Any) -> Tensor:
     if not tensors:
         raise TypeError(
             f"check needs a function that returns the loss as a tensor, and got "
-            f"{type(output).__name__}. Leave out `.item()` and `.backward()`."
+            f"{type(output).__name__}. Leave out `.item()`."
         )
     if not numbers:
         raise ValueError(

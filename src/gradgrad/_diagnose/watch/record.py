@@ -46,6 +46,8 @@ class Step:
     flat: bool = False
     # The call that lost this value's graph without being asked to.
     dropped_by: Call | None = None
+    # It hides some of its work from finite differences: it draws, or computes outside PyTorch.
+    opaque: bool = False
     nan: bool = False
     infinite: bool = False
 
@@ -69,10 +71,27 @@ class Derivative:
 
 @dataclass(eq=False)
 class Export:
-    """A tensor that left for NumPy or a list."""
+    """A tensor that left for NumPy, for a list or for a Python number."""
 
     call: Call
     source: Step
+    is_number: bool
+    # In a run that cannot be repeated: its `likeness.images`, and the calls that were given one.
+    images: Tensor | None = None
+    readers: set[Call] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Pass:
+    """A backward pass that the program is about to make, other than for a derivative in a loss."""
+
+    call: Call
+    roots: list[Tensor]
+    seeds: list[Tensor | None]
+    # Whether it is `backward()`, as opposed to `autograd.grad`.
+    deposits: bool
+    # Whether it is after the gradient of the weights.
+    trains: bool
 
 
 @dataclass(eq=False)

@@ -20,7 +20,11 @@ from gradgrad._torch import dispatch
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.history import clock, recorded_at
+from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.interception import without_function_modes
+
+# In a custom Function, these show that a value goes to or comes from code that is not watched.
+_LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")
 
 
 class Steps(dispatch.KernelMode):
@@ -34,6 +38,10 @@ class Steps(dispatch.KernelMode):
         self.on_read: Callable[[Tensor], None] | None = None
         # Called with a step's index, and a place in its `loose` with the tensor there.
         self.on_loose: Callable[[int, int, Tensor], None] | None = None
+        # Called with each leaf that requires grad, before any kernel reads it.
+        self.on_weight: Callable[[Tensor], None] | None = None
+        # Called with each tensor that comes in from NumPy or from Python's numbers.
+        self.on_import: Callable[[Tensor, Call], None] | None = None
         self.notes_non_finite = False
 
         self.steps: list[Step] = []
@@ -51,6 +59,7 @@ class Steps(dispatch.KernelMode):
 
         self._places, self._undo = places, undo
         self._paused = False
+        self.asleep = False
         self._writers: WeakKeyDictionary[UntypedStorage, Step] = WeakKeyDictionary()
         self._older: dict[int, UntypedStorage] = {}
         self._made = WeakIdKeyDictionary()
@@ -62,9 +71,9 @@ class Steps(dispatch.KernelMode):
         self._exposed: dict[Call, list[Step]] = {}
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For the watchers' own use of tensors."""
-        before, self._paused = self._paused, True
+    def paused(self, paused: bool = True) -> Iterator[None]:
+        """For the watchers' own use of tensors, which `paused=False` has recorded all the same."""
+        before, self._paused = self._paused, paused
         try:
             with without_function_modes(), torch.no_grad():
                 yield
@@ -84,6 +93,11 @@ class Steps(dispatch.KernelMode):
             self._note_non_finite(step, [tensor])
         stop = self._stops.get(tensor)
         return stop[1] if stop is not None and stop[0] is step else step
+
+    def is_stopped(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a constant that shares its memory with a value that is none."""
+        stop = self._stops.get(tensor)
+        return stop is not None and stop[1] is self.writer(tensor)
 
     def meet(self, tensor: Tensor, call: Call) -> None:
         """Note `tensor` if it is older than this evaluation."""
@@ -138,8 +152,9 @@ class Steps(dispatch.KernelMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self._paused or not hasattr(kernel, "is_view"):
-            return kernel(*args, **kwargs)
+        if self._paused or self.asleep or not hasattr(kernel, "is_view"):
+            result = kernel(*args, **kwargs)
+            return as_tensor(result) if getattr(kernel, "is_view", False) else result
         with without_function_modes():
             name = dispatch.kernel_name(kernel)
             self.unfinished = self._site(name)
@@ -162,13 +177,15 @@ class Steps(dispatch.KernelMode):
             self._import(inputs[0], call, order)
         for x in inputs:
             self.meet(x, call)
+            if self.on_weight and x.requires_grad and x.is_leaf and torch.is_grad_enabled():
+                self.on_weight(x)
         # Asking a view for its node is safe only where autograd has just done so.
         if self.on_read and (in_custom_forward() or (torch.is_grad_enabled() and name != "detach")):
             for x in inputs:
                 if x.requires_grad:
                     self.on_read(x)
         if dispatch.only_views(kernel):
-            return self._view(kernel(*args, **kwargs), name, call, inputs)
+            return self._view(as_tensor(kernel(*args, **kwargs)), name, call, inputs)
 
         written, statistics = dispatch.changed_by(kernel, args, kwargs)
         for x in (*written, *statistics):
@@ -176,10 +193,12 @@ class Steps(dispatch.KernelMode):
         # These read nothing but the sizes of their tensors.
         read = [] if name.endswith("_like") or name.startswith("new_") else inputs
         step = self._step(name, call, order, read)
+        if self.shadows is not None and any(map(self.shadows.holds_a_weight, written)):
+            step.stopped = True  # An update, even if it is written by way of `.data`.
         if self.shadows is None or not read:
             result = kernel(*args, **kwargs)
         else:
-            result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics)
+            result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics, step)
         outputs = list(dict.fromkeys((*_tensors([result]), *written)))
         self._note_outputs(step, outputs)
         if self.constants is None or not read:
@@ -202,6 +221,9 @@ class Steps(dispatch.KernelMode):
             step.parents.append(self.writer(x))
             if not x.requires_grad:
                 step.loose.append(step.parents[-1])
+        step.opaque = call.is_custom and (
+            name in _LEAVING or any(p.opaque and p.call is call for p in step.parents)
+        )
         step.tracked = enabled and len(step.loose) < len(read)
         # A custom Function, or a pass without a graph, has gradients off without the user's word.
         unasked = call.is_custom or self.dropping is not None or in_custom_forward()
@@ -243,13 +265,15 @@ class Steps(dispatch.KernelMode):
 
     def _import(self, tensor: Tensor, call: Call, order: int) -> None:
         step = Step("import", call, order, parents=list(self._exposed.get(call, ())))
-        step.dropped_by = self.dropping
+        step.dropped_by, step.opaque = self.dropping, call.is_custom
         self.steps.append(step)
         self._note_outputs(step, [tensor])
         # It may share its memory with an older array.
         self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
         if not step.flat and not call.is_custom:
             self.imports.append((step, tensor))
+            if self.on_import:
+                self.on_import(tensor, call)
         if self.constants is not None and step.dropped_by:
             self._hold([tensor])
 

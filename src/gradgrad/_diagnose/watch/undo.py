@@ -74,6 +74,12 @@ class Undo:
                 elif isinstance(held, list):
                     self._actions.append(partial(held.__setitem__, slice(None), list(held)))
 
+    def optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Its tables. The tensors in them are saved as they are written."""
+        if self._is_new(optimizer):
+            for table in (optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
+                self._actions.append(partial(_restore_table, table, dict(table)))
+
     def _is_new(self, thing: Any) -> bool:
         new = id(thing) not in self._met
         self._met[id(thing)] = thing

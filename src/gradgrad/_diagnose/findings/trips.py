@@ -1,0 +1,102 @@
+"""Values that leave PyTorch, and come back into what is differentiated without their graph."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from gradgrad._diagnose.findings import wording
+from gradgrad._diagnose.report import Finding
+from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.record import Export, Step, passes_change, upstream
+from gradgrad._ir.location import Location
+from gradgrad._torch.functorch import unwrapped
+
+_AS_ARRAY = (
+    "This tensor leaves PyTorch for NumPy or Python, and what is computed from it comes back into "
+    "the loss without a graph. The derivative through it is lost.",
+    "Write the step in torch operations, such as `torch.sin(x)` for `np.sin`, or as a custom "
+    "Function. If a constant is meant, say so:",
+    "    with torch.no_grad():",
+    "        constant = torch.from_numpy(step(x.detach().numpy()))",
+)
+_AS_NUMBER = (
+    "This tensor becomes a Python number, as it does in `float` and in every function of `math`, "
+    "and comes back into the loss without a graph. The derivative through it is lost.",
+    "Write the step in torch operations:",
+    "    torch.exp(weight)  # for math.exp(weight)",
+    "If a constant is meant, say so with `.item()` or `.detach()`.",
+)
+
+
+def trips(run: Evaluation) -> Iterator[Finding]:
+    for export in {e.call.location: e for e in run.calls.exports}.values():
+        sources = upstream([export.source], lambda s: s.name == "detach" or passes_change(s))
+        of_weights = not sources.isdisjoint(run.weight_steps)
+        needed = (run.used if of_weights else set()) | differentiated(run, sources)
+        if not needed:
+            continue
+        if not run.can_repeat:
+            returns = _seems_to_return(run, export, needed)
+        elif export.is_number:
+            returns = _number_returns(run, export, sources, of_weights)
+        else:
+            returns = _array_returns(run, export, needed)
+        if returns:
+            lines = _AS_NUMBER if export.is_number else _AS_ARRAY
+            yield wording.finding(run, "not_differentiable", export.call, *lines)
+
+
+def differentiated(run: Evaluation, sources: set[Step]) -> set[Step]:
+    """The steps behind each output that the loss differentiates by one of `sources`."""
+    outputs = [y for by, ys in run.calls.functions if not sources.isdisjoint(by) for y in ys]
+    return upstream(run.writers(outputs), passes_change)
+
+
+def _array_returns(run: Evaluation, export: Export, needed: set[Step]) -> bool:
+    places = [i for i, (step, _) in enumerate(run.kernels.imports) if step in needed]
+
+    def imports(again: Evaluation) -> list[Tensor]:
+        return [x for i, (_, x) in enumerate(again.kernels.imports) if i in places]
+
+    return bool(places) and _changes(run, export.call.location, imports)
+
+
+def _number_returns(run: Evaluation, export: Export, sources: set[Step], of_weights: bool) -> bool:
+    places = [i for i, (by, _) in enumerate(run.calls.functions) if not sources.isdisjoint(by)]
+
+    def results(again: Evaluation) -> list[Tensor]:
+        outputs = [y for i, (_, ys) in enumerate(again.calls.functions) if i in places for y in ys]
+        return [again.loss, *outputs] if of_weights else outputs
+
+    return _changes(run, export.call.location, results)
+
+
+def _changes(
+    run: Evaluation, export: Location, observe: Callable[[Evaluation], list[Tensor]]
+) -> bool:
+    """Whether any of the observed tensors changes when what is exported does."""
+
+    def observed(jolted: Location | None) -> list[Tensor]:
+        with Evaluation(run.subject, wide=True) as again:
+            again.calls.jolted = jolted
+            again.forward()
+            return [again.shadows.read(unwrapped(x).detach()).clone() for x in observe(again)]
+
+    first, second, jolted = observed(None), observed(None), observed(export)
+    # A tensor that differs of its own accord, such as noise, proves nothing.
+    return any(
+        torch.equal(a, b) and not torch.equal(a, c)
+        for a, b, c in zip(first, second, jolted, strict=False)
+    )
+
+
+def _seems_to_return(run: Evaluation, export: Export, needed: set[Step]) -> bool:
+    """For a program that cannot run again: whether a value like the export's comes back."""
+    if export.is_number:
+        return any(step.call in export.readers for step in needed)
+    imports = (step for step, _ in run.kernels.imports if step in needed)
+    return any(
+        step.call in export.readers or step.call.location == export.call.location
+        for step in imports
+    )
