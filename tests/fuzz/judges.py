@@ -35,7 +35,8 @@ def showing(program):
 def total(values):
     """One number that each entry has its own share in."""
     return sum(
-        ((y + 0.3).sin().flatten() * torch.arange(1, y.numel() + 1).cos()).sum() for y in values
+        ((y + 0.3).sin().flatten() * torch.arange(1, y.numel() + 1).double().cos()).sum()
+        for y in values
     )
 
 
@@ -232,7 +233,11 @@ def check(seed):
         chance.randrange(len(program.lines)),
         chance.choice([Halved.apply, through_numpy, rewrapped]),
     )
-    lines = [*program.lines[: place + 1], f"v{place} = cut(v{place})", *program.lines[place + 1 :]]
+    lines = [
+        *program.lines[: place + 1],
+        f"v{place} = (v{place} + cut(v{place})) / 2",
+        *program.lines[place + 1 :],
+    ]
     broken = replace(program, lines=lines)
     with showing(broken):
         if distance(gradients(broken.function(cut=cut)), sound) < 1e-2:

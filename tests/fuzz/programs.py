@@ -16,7 +16,8 @@ def templates(text):
 # A and B are earlier values, D and E axes, K and J small integers, and S a slice.
 SMOOTH = templates("""
     A.tanh() | A.sin() | A.cos() | A.sigmoid() | A.erf() | A.atan() | A.asinh() | F.silu(A)
-    F.softplus(A, beta=1.5) | F.gelu(A) | F.gelu(A, approximate="tanh") | F.mish(A) | F.logsigmoid(A)
+    F.softplus(A, beta=1.5) | F.gelu(A) | F.gelu(A, approximate="tanh") | F.mish(A)
+    F.logsigmoid(A)
     (-A.square()).exp() | A.square().log1p() | (A * A + 0.7).sqrt() | (A**2 + 1).rsqrt() | A**3 / 4
     (A.cos() + 1.6) ** -0.7 | 3 / (A.sin() + 2) | 1.5 ** A.sin() | A.sin().expm1() | A.cos().sinh()
     2 - A | A / 3 | 0 * A | A.clone().mul_(0.8).sub_(1) | A.sinc() | A * A.shape[-1] / 4
@@ -36,28 +37,34 @@ WITHIN_ROWS = templates("""
     A.sum(1, keepdim=True) | A.mean(1, keepdim=True) | A.softmax(1) | A.log_softmax(1) | A.cumsum(1)
     A.logsumexp(1, keepdim=True) | F.layer_norm(A, A.shape[1:], eps=0.2) | A.flip(1) | A.roll(K, 1)
     A[:, S] | torch.cat([A, B], 1) | F.pad(A, (K, J), value=0.3) | A[:, [0, -1, 0]] | A.repeat(1, 2)
-    (A[:, :, None] * B[:, None]).sum(1) | torch.stack([A, B], 1).prod(1) | A.var(1, correction=0, keepdim=True)
+    (A[:, :, None] * B[:, None]).sum(1) | torch.stack([A, B], 1).prod(1)
+    A.var(1, correction=0, keepdim=True)
     (A.sin() + 2).norm(dim=1, keepdim=True) | replaced(A, (slice(None), K), B[:, 0])
 """)
 ACROSS_ROWS = templates("""
-    A @ B | A.mT @ B | A @ B.mT | A @ b | A.sum(D) | A.mean(D, keepdim=True) | A.sum() | A.softmax(D)
+    A @ B | A.mT @ B | A @ B.mT | A @ b | A.sum(D) | A.mean(D, keepdim=True) | A.sum()
+    A.softmax(D)
     A.logsumexp(D) | A.cumsum(D) | A - A.mean(0) | torch.einsum("ni,nj->nij", A, B) | A.outer(B)
-    torch.einsum("nij,nj->ni", A, B) | A.unsqueeze(D) * B.unsqueeze(E) | F.mse_loss(A, B.expand_as(A))
+    torch.einsum("nij,nj->ni", A, B) | A.unsqueeze(D) * B.unsqueeze(E)
+    F.mse_loss(A, B.expand_as(A))
 """)
 LAYOUTS = templates("""
     A[S] | A[..., S] | A[K] | A[..., K] | A[1:] - A[:-1] | A[len(A) // 2 :] | A.transpose(D, E)
     A.flatten() | A.reshape(-1, A.shape[0]) | A.reshape(A.shape[::-1]) | A.unflatten(-1, (-1, 2))
     A.unsqueeze(D) | A.squeeze(D) | A.flip(D) | A.roll(K, D) | torch.cat([B, A], D) | A.triu()
-    torch.stack([A, B], D) | A.chunk(2, D)[0] | A.unbind(-1)[-1] | A.repeat(2, 1) | A.unfold(D, 2, 1)
-    F.pad(A, (K, J)) | F.pad(A, (0, 0, K, J), value=-0.5) | A.diagonal(0, -1, -2) | A.narrow(D, 1, 1)
+    torch.stack([A, B], D) | A.chunk(2, D)[0] | A.unbind(-1)[-1] | A.repeat(2, 1)
+    A.unfold(D, 2, 1)
+    F.pad(A, (K, J)) | F.pad(A, (0, 0, K, J), value=-0.5) | A.diagonal(0, -1, -2)
+    A.narrow(D, 1, 1)
     A.repeat_interleave(2, D) | replaced(A, K, 0.5) | replaced(A, slice(1, None), 2 * A[:-1])
     F.conv1d(A.T[None], m[:2, : A.shape[1], None].repeat(1, 1, 3), padding=1)[0].T
 """)
 INDEXING = templates("""
-    A[i] | A[i - len(x)] | A[i, 0] | A[:, i] | A.index_select(0, i) | F.embedding(i, A) | m[i % len(m)]
+    A[i] | A[i - len(x)] | A[i, 0] | A[:, i] | A.index_select(0, i) | F.embedding(i, A)
+    m[i % len(m)]
     A.index_add(0, i, B[i], alpha=0.5) | torch.zeros_like(A).index_add_(0, i, A[i.flip(0)])
     A.index_put((i,), B[i], accumulate=True) | A.gather(0, i[:, None].expand(-1, A.shape[1]))
-    A.scatter_add(0, i[:, None].expand(-1, A.shape[1]), B[i]) | A.index_fill(0, i[:1], -0.5)
+    A.scatter_add(0, i[:, None].expand(-1, A.shape[1]), (A * B)[i]) | A.index_fill(0, i[:1], -0.5)
 """)
 DERIVATIVES = templates("d(A, x) | d(A.sin(), x) | d(A * A, x) | d(A.sin(), w) | d(A.cos(), v0)")
 CONSTANTS = templates("A.detach() | A * B.detach() | x.amax(D) | A[x[:, 0] > 0.1].sum(0)")
@@ -119,6 +126,8 @@ class Program:
             (torch.randn(shape, generator=generator) * scale).to(dtype).requires_grad_()
             for shape, scale in zip(shapes, (1, 0.5, 0.3, 0.5, 1), strict=True)
         )
+        # The index depends on the rows alone, so that a program that ran once will run again.
+        generator.manual_seed(rows)
         return x, torch.randint(max(rows, 1), (rows and rows + 3,), generator=generator), *weights
 
 

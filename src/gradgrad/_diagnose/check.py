@@ -12,7 +12,11 @@ from gradgrad._diagnose.findings.non_finite import all_finite, non_finite
 from gradgrad._diagnose.findings.rows import coupled_rows
 from gradgrad._diagnose.findings.tangents import forward_passes, wrong_tangents
 from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
-from gradgrad._diagnose.findings.wrong import wrong_derivatives
+from gradgrad._diagnose.findings.wrong import (
+    inner_passes,
+    wrong_derivatives,
+    wrong_inner_derivatives,
+)
 from gradgrad._diagnose.report import Report, distinct
 from gradgrad._diagnose.slopes import has_foreign_derivatives
 from gradgrad._diagnose.watch.evaluation import Evaluation
@@ -40,10 +44,10 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return _examine(Subject(fn, args, kwargs))
 
 
-def _examine_passes(subject: Subject, places: list[Location]) -> Report:
-    """A closure calls `backward()` at these places. The last call at each has a loss to examine."""
+def _examine_passes(subject: Subject, places: dict[Location, int]) -> Report:
+    """A closure calls `backward()` at these places. Each has the number of its last pass."""
     findings, notes = [], []
-    for place, index in {place: index for index, place in enumerate(places)}.items():
+    for place, index in places.items():
         subject.ends_at = index
         try:
             report = _examine(subject)
@@ -52,7 +56,7 @@ def _examine_passes(subject: Subject, places: list[Location]) -> Report:
                 [], [f"{_NOT_COMPARED}, since the closure takes another path each time."]
             )
         findings += report.findings
-        notes += [f"{place}: {note}" if len(set(places)) > 1 else note for note in report._notes]
+        notes += [f"{place}: {note}" if len(places) > 1 else note for note in report._notes]
     return Report(distinct(findings), notes)
 
 
@@ -65,7 +69,8 @@ def _examine(subject: Subject) -> Report:
         if hasattr(run, "loss"):
             finish = _examine_run(run)
         else:
-            finish = partial(_examine_passes, subject, [p.call.location for p in run.passes])
+            places = {p.call.location: i for i, p in enumerate(run.passes) if p.deposits}
+            finish = partial(_examine_passes, subject, places)
     del run
     return finish()
 
@@ -90,6 +95,8 @@ def _examine_run(run: Evaluation) -> Callable[[], Report]:
     last_resort = [] if lost or copies else no_graph_at_all(run)
     weights, foreign, passes = run.weights, has_foreign_derivatives(run), forward_passes(run)
 
+    inner = inner_passes(run)
+
     def finish() -> Report:
         findings.extend(zeros())
         if not finite:
@@ -102,6 +109,7 @@ def _examine_run(run: Evaluation) -> Callable[[], Report]:
             )
         wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
         wrong = wrong or wrong_tangents(subject, passes)
+        wrong = wrong or wrong_inner_derivatives(subject, weights, inner)
         return Report(distinct([*wrong, *findings] or last_resort), [*notes, note])
 
     return finish

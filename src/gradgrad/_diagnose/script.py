@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +21,13 @@ from gradgrad._diagnose.findings.lost_graphs import first_order_steps, lost_grap
 from gradgrad._diagnose.findings.non_finite import all_finite, first_non_finite
 from gradgrad._diagnose.findings.rows import coupled_rows
 from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
-from gradgrad._diagnose.findings.wrong import blame, gradient_of, verdict
+from gradgrad._diagnose.findings.wrong import (
+    MOST_INNER_PASSES,
+    blame,
+    gradient_of,
+    new_functions,
+    verdict,
+)
 from gradgrad._diagnose.ledger import FINE, SIDES, Ledger, dot, is_the_slope
 from gradgrad._diagnose.report import Finding, Report, distinct
 from gradgrad._diagnose.watch.evaluation import loss_of
@@ -102,7 +108,8 @@ class _Examination:
         self._notes: list[str] = []
         self._copies: list[tuple[Tensor, Finding]] = []
         self._quiet, self._deadline = 0, math.inf
-        self._steps_before = 0
+        self._steps_before = self._inner_passes = 0
+        self._functions: set[type] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -129,11 +136,12 @@ class _Examination:
         self.run.calls.forget()
 
     def _before_pass(self, backward: Pass) -> None:
+        if not backward.trains:
+            self._before_inner_pass(backward)
+            return
         patience = _QUIET_PASSES_WHILE_WAITING if self.waiting else _QUIET_PASSES
         if self._quiet >= patience or time.monotonic() > self._deadline:
             raise _Enough
-        if not backward.trains:
-            return
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
         self.passes += 1
         self._quiet += 1
@@ -147,6 +155,20 @@ class _Examination:
                 outcome = self._examine(run)
             self._verdicts[kind] = f"The backward pass at {backward.call.location}: {outcome}"
         self._steps_before = len(self.run.steps)
+
+    def _before_inner_pass(self, backward: Pass) -> None:
+        """A wrong `backward` here spoils the loss's value, and may not show in its gradient."""
+        self._inner_passes += 1
+        if self._inner_passes > MOST_INNER_PASSES:
+            return
+        with self.run.kernels.paused():
+            fresh = new_functions(backward, self._functions)
+        if fresh:
+            self._functions |= fresh
+            run = self.run.at(loss_of(backward), backward.call)
+            # If this pass raises, so will the program's own.
+            with run.kernels.paused(), suppress(RuntimeError):
+                self._compare(run, Ledger(run, run.knows))
 
     def _examine(self, run: LiveRun) -> str:
         lost = lost_graphs(run)
@@ -162,7 +184,7 @@ class _Examination:
             copies = [x for x in copies_trained(run) if run.kernels.writer(x) in fresh]
             self._copies += [(x, throwaway_copy(run, x)) for x in copies]
         try:
-            ledger = Ledger(run, lambda edge: run.values_at(edge) is not None)
+            ledger = Ledger(run, run.knows)
         except RuntimeError as error:
             if "use_reentrant" in str(error):
                 return "its gradient was not compared, since that needs `use_reentrant=False`."

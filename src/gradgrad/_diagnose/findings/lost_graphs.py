@@ -128,9 +128,10 @@ def _inert_terms(run: Evaluation) -> Iterator[Finding]:
 
 
 def _cuts_a_slope(run: Evaluation, call: Call, steps: list[Step]) -> bool:
-    """Whether `steps` lie between the input and the output of a derivative in the loss."""
+    """Whether `steps` lie between a weight and the loss, or inside a derivative in the loss."""
     sources = upstream(run.calls.rewrapped.get(call, ()), passes_change)
-    return not differentiated(run, sources).isdisjoint(steps)
+    of_weights = not sources.isdisjoint(run.weight_steps) and not run.used.isdisjoint(steps)
+    return of_weights or not differentiated(run, sources).isdisjoint(steps)
 
 
 def _is_target(run: Evaluation, steps: list[Step]) -> bool:

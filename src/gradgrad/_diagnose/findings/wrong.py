@@ -1,6 +1,8 @@
 """`wrong_derivative`: the gradient disagrees with finite differences."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -11,11 +13,15 @@ from gradgrad._diagnose.ledger import COARSE, FINE, Fault, Scale
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import Slopes
 from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import upstream
+from gradgrad._diagnose.watch.places import definition
+from gradgrad._diagnose.watch.record import Pass, upstream
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._torch.engine import function_class, nodes_below
 
 _DIRECTIONS = 3
+# A solver repeats one inner derivative many times, and the first few stand for the rest.
+MOST_INNER_PASSES = 16
 # These differ from finite differences on purpose, or only at a kink.
 _BY_CONVENTION = frozenset(
     {
@@ -158,3 +164,44 @@ def _finding(run: Evaluation, fault: Fault) -> Finding:
             "    y = x + (f(x) - x).detach()"
         )
     return wording.finding(run, "wrong_derivative", call, cause, hint)
+
+
+def new_functions(backward: Pass, known: set[type]) -> set[type]:
+    """The user's custom Functions that an inner derivative goes through, but for the `known`."""
+    if backward.trains:
+        return set()
+    nodes = nodes_below(root.grad_fn for root in backward.roots)
+    found = {custom for custom in map(function_class, nodes) if custom is not None} - known
+    return {custom for custom in found if _is_the_users(custom)}
+
+
+def _is_the_users(custom: type) -> bool:
+    # Inside `higher_order()`, a node belongs to a subclass of the user's Function.
+    return any(definition(vars(base).get("forward")) for base in custom.__mro__)
+
+
+def inner_passes(run: Evaluation) -> list[int]:
+    """For each custom Function, the first inner derivative through it, by its number.
+
+    A wrong `backward` there spoils the loss's value, and the gradient may be true to that value.
+    """
+    known: set[type] = set()
+    numbers = []
+    if any(step.order and step.call.is_custom for step in run.steps[: run.forward_steps]):
+        for number, backward in enumerate(run.passes[: run.subject.ends_at][:MOST_INNER_PASSES]):
+            if fresh := new_functions(backward, known):
+                known |= fresh
+                numbers.append(number)
+    return numbers
+
+
+def wrong_inner_derivatives(
+    subject: Subject, weights: list[Tensor], passes: list[int]
+) -> list[Finding]:
+    findings = []
+    for number in passes:
+        inner = copy.copy(subject)
+        inner.ends_at = number
+        with suppress(Diverged):
+            findings += _traced(Slopes(inner, weights, points=True), 0)
+    return findings

@@ -122,7 +122,7 @@ class Calls(TorchFunctionMode):
         outputs, internal = tensors_in(args[0]), _made_by_operator()
         deposits = call.func is not torch.autograd.grad
         inputs = tensors_in(kwargs.get("inputs") if deposits else args[1:2])
-        if self.on_pass and outputs and not kwargs.get("create_graph") and not self._is_nested():
+        if self.on_pass and outputs and not self._is_nested():
             self._announce(call, outputs, inputs, kwargs)
         with self._steps.paused():
             self._note_function(inputs, outputs)
@@ -153,7 +153,8 @@ class Calls(TorchFunctionMode):
             if isinstance(given, Tensor)
             else list(given)
         )
-        deposits = call.func is not torch.autograd.grad
+        is_final = not kwargs.get("create_graph")
+        deposits = is_final and call.func is not torch.autograd.grad
         with self._steps.paused():
             # What PyTorch would refuse is left for it to refuse.
             fits = len(seeds) == len(roots) and all(
@@ -167,7 +168,7 @@ class Calls(TorchFunctionMode):
             )
         if fits:
             by_weights = bool(inputs) and all(isinstance(x, torch.nn.Parameter) for x in inputs)
-            self.on_pass(Pass(call, roots, seeds, deposits, trains=deposits or by_weights))
+            self.on_pass(Pass(call, roots, seeds, deposits, deposits or (is_final and by_weights)))
             self._steps.call = call
 
     def _note_function(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -180,6 +181,8 @@ class Calls(TorchFunctionMode):
         self.exports.append(export)
         with self._steps.paused():
             if self._is_live and has_memory(unwrapped(x)):
+                if self._steps.on_weight and x.requires_grad and x.is_leaf:
+                    self._steps.on_weight(x)  # No kernel may ever read it.
                 if export.is_number:
                     # Far below rounding in float32, and enough to tell it from a round number.
                     x = x.double() * (1 + _MARK) + _MARK

@@ -56,7 +56,7 @@ class Evaluation:
         if wide:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
         self._exits = ExitStack()
-        # The calls of `backward()` that the function made.
+        # The backward passes that the function made.
         self.passes: list[Pass] = []
         self.calls.on_pass = self._before_pass
 
@@ -94,16 +94,16 @@ class Evaluation:
             else:
                 if self.subject.ends_at is not None:
                     raise Diverged
-        if self.subject.ends_at is None and self.passes and _is_spent(output, self.passes):
+        own = [backward for backward in self.passes if backward.deposits]
+        if self.subject.ends_at is None and own and _is_spent(output, own):
             return
         self.loss, self.forward_steps = _loss_in(output), len(self.steps)
         self.kernels.meet(self.loss, self.places.start)
 
     def _before_pass(self, backward: Pass) -> None:
-        if backward.deposits:
-            self.passes.append(backward)
-            if len(self.passes) - 1 == self.subject.ends_at:
-                raise _Reached
+        self.passes.append(backward)
+        if len(self.passes) - 1 == self.subject.ends_at:
+            raise _Reached
 
     def backward(self, *, to_every_leaf: bool = False) -> dict[Tensor, Tensor]:
         """What `loss.backward()` would deposit. This frees nothing and deposits nothing.

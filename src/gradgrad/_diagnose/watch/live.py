@@ -69,6 +69,9 @@ class LiveRun(Evaluation):
         here = self.shadows.read(owner.detach())
         return [here, *(here + distance * direction for distance in self.shadows.distances)]
 
+    def knows(self, edge: tuple[Any, int]) -> bool:
+        return self.values_at(edge) is not None
+
     @cached_property
     def weights(self) -> list[Tensor]:
         return [x for x in self.shadows.directions if x.requires_grad]
@@ -87,7 +90,7 @@ class LiveRun(Evaluation):
 
     def _move(self, leaf: Tensor) -> None:
         is_weight = isinstance(leaf, nn.Parameter) or leaf in self.optimized
-        self._has_parameters |= is_weight
+        self._has_parameters |= is_weight or bool(self.optimized)
         # Beside a model's parameters, a plain tensor that requires grad may as well be data.
         if (is_weight or not self._has_parameters) and not self.kernels.is_stopped(leaf):
             self.shadows.move(leaf)

@@ -83,12 +83,12 @@ class Export:
 
 @dataclass(eq=False)
 class Pass:
-    """A backward pass that the program is about to make, other than for a derivative in a loss."""
+    """A backward pass that the program is about to make."""
 
     call: Call
     roots: list[Tensor]
     seeds: list[Tensor | None]
-    # Whether it is `backward()`, as opposed to `autograd.grad`.
+    # Whether it is a plain `backward()`, as opposed to a derivative for further use.
     deposits: bool
     # Whether it is after the gradient of the weights.
     trains: bool

@@ -20,8 +20,8 @@ from gradgrad._torch import dispatch
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.history import clock, recorded_at
-from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.numbers import as_tensor
 
 # In a custom Function, these show that a value goes to or comes from code that is not watched.
 _LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")

@@ -23,7 +23,7 @@ _MOST_OBJECTS, _MOST_ITEMS = 5_000, 100
 class Subject:
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
         self.compute = partial(fn, *args, **kwargs)
-        # For a closure that calls `backward()`: which of those calls has the loss to examine.
+        # If set, the loss is that of the function's backward pass of this number, where it stops.
         self.ends_at: int | None = None
         self.location = definition(fn) or user_location()
         reached = list(_reach([(type(fn).__name__, fn), *_arguments(fn, args), *kwargs.items()]))

@@ -1,0 +1,31 @@
+"""Seeded random programs: a few on every commit, and 10,000 in the sweep."""
+
+import pytest
+
+from tests.fuzz.judges import verdict
+
+QUICK = {"compiled": 6, "taylor": 50, "pointwise": 20, "check": 15}
+LONG = {"compiled": 500, "taylor": 5_500, "pointwise": 2_500, "check": 1_500}
+BATCH = 100
+
+
+def assert_mostly_judged(judge, seeds):
+    verdicts = [verdict(judge, seed) for seed in seeds]
+    excused = sum(found in ("ill-conditioned", "not finite") for found in verdicts)
+    assert excused <= len(verdicts) // 10
+    if judge == "check":
+        assert verdicts.count("quiet, and found a cut") > len(verdicts) // 4
+
+
+@pytest.mark.parametrize("judge", QUICK)
+def test_a_few(judge):
+    assert_mostly_judged(judge, range(QUICK[judge]))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("judge", "first"),
+    [(judge, first) for judge, count in LONG.items() for first in range(0, count, BATCH)],
+)
+def test_many(judge, first):
+    assert_mostly_judged(judge, range(first, first + BATCH))
