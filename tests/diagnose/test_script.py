@@ -163,6 +163,27 @@ def test_plain_tensors_stepped_by_hand(capsys):
     assert status == 0 and "2 weights agrees" in printed
 
 
+def test_weights_that_share_one_flat_vector(capsys):
+    def program():
+        net = mlp()
+        for _ in range(100):
+            slope_loss(net)(points()).backward()
+            flat = nn.utils.parameters_to_vector(net.parameters()).detach()
+            nn.utils.vector_to_parameters(0.9 * flat, net.parameters())
+
+    status, printed = outcome(program, capsys)
+    assert status == 0 and "agrees" in printed, printed
+
+
+def test_a_tensor_subclass_with_a_constructor(capsys):
+    class Labelled(torch.Tensor):
+        def __new__(cls, x):
+            return super().__new__(cls, x)
+
+    status, printed = outcome(training(lambda f, x: slope_loss(f)(Labelled(x))), capsys)
+    assert status == 0 and "agrees" in printed, printed
+
+
 def test_a_program_that_trains_nothing_or_fails_for_its_own_reasons(capsys):
     status, printed = outcome(lambda: mlp()(points()), capsys)
     assert status == 2 and "without a backward pass" in printed

@@ -153,7 +153,8 @@ class _Examination:
             run = self.run.at(loss_of(backward), backward.call)
             with run.kernels.paused():
                 outcome = self._examine(run)
-            self._verdicts[kind] = f"The backward pass at {backward.call.location}: {outcome}"
+            place = backward.call.entry or backward.call.location
+            self._verdicts[kind] = f"The backward pass at {place}: {outcome}"
         self._steps_before = len(self.run.steps)
 
     def _before_inner_pass(self, backward: Pass) -> None:

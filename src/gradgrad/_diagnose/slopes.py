@@ -168,4 +168,4 @@ def _evaluate(run: Evaluation, first_read: Callable[[int, Tensor], None]) -> dic
 
 
 def _value(run: Evaluation) -> float:
-    return float(run.shadows.read(run.loss.detach()))
+    return float(run.shadows.read(run.loss).detach())

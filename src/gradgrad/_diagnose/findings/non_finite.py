@@ -7,6 +7,7 @@ from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Step, upstream
 from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._torch.subclasses import plain
 
 _NORM = (
     "A length has no derivative at zero. Keep it away from there:\n"
@@ -41,7 +42,7 @@ _GUARD_BRANCH = (
 
 
 def all_finite(tensors: list[Tensor]) -> bool:
-    return all(bool(x.detach().to_dense().isfinite().all()) for x in tensors)
+    return all(bool(plain(x).detach().to_dense().isfinite().all()) for x in tensors)
 
 
 def non_finite(subject: Subject) -> Finding:

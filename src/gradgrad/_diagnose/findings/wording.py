@@ -13,6 +13,8 @@ from gradgrad._diagnose.watch.record import Call
 
 
 def finding(run: Evaluation, kind: Kind, call: Call, *lines: str) -> Finding:
+    if call.entry is not None:
+        lines = (f"Your code comes to this line from {call.entry}.", *lines)
     return Finding(kind, "\n".join(lines), call.location, run.subject.path(call))
 
 

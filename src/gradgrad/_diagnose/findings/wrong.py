@@ -94,6 +94,8 @@ def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list
 
 def blame(run: Evaluation, faults: list[Fault], counts: Callable[[Fault], bool]) -> list[Finding]:
     """A finding for each fault that `counts`, at the call where it began."""
+    computing = {step.call for step in run.steps if not step.order}
+    faults = [fault for fault in faults if fault.call in computing or not _only_reroutes(fault)]
     found = list(filter(counts, filter(None, (_cause(run, fault) for fault in faults))))
     # The first call at fault comes first.
     first = {step.call: i for i, step in reversed(list(enumerate(run.steps)))}
@@ -116,7 +118,7 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
     another call's derivative lost that graph, or the user cut it on purpose.
     """
     call = fault.call
-    if call.name in _BY_CONVENTION or _only_reroutes(run, fault):
+    if call.name in _BY_CONVENTION:
         return None
     if not fault.cut:
         return fault
@@ -128,14 +130,12 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
     return None
 
 
-def _only_reroutes(run: Evaluation, fault: Fault) -> bool:
+def _only_reroutes(fault: Fault) -> bool:
     """Whether a Function that computes nothing cuts a gradient, or ties it to a constant.
 
     That is `detach` by another name, as in the time steps of an adaptive solver.
     """
-    if not fault.call.is_custom or abs(fault.error - 1) > FINE.tolerance:
-        return False
-    return not any(step.call is fault.call and not step.order for step in run.steps)
+    return fault.call.is_custom and abs(fault.error - 1) <= FINE.tolerance
 
 
 def _finding(run: Evaluation, fault: Fault) -> Finding:

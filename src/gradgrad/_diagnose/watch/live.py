@@ -93,7 +93,8 @@ class LiveRun(Evaluation):
         self._has_parameters |= is_weight or bool(self.optimized)
         # Beside a model's parameters, a plain tensor that requires grad may as well be data.
         if (is_weight or not self._has_parameters) and not self.kernels.is_stopped(leaf):
-            self.shadows.move(leaf)
+            with torch.no_grad():
+                self.shadows.move(leaf)
 
     def _read(self, tensor: Tensor) -> None:
         # The node keeps the values, so that they last as long as the graph and no longer.

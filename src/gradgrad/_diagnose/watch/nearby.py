@@ -36,21 +36,27 @@ class Nearby(_World):
         # While the gradient is taken, only this world is needed, with or without a graph.
         self.takes_gradient = False
         self.distances, self._is_held = distances, is_held
-        self._weights: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
+        # The weights that have been moved within each storage. A flat vector may hold many.
+        self._weights: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
         self._seeds = count()
 
     def move(self, weight: Tensor) -> None:
         """Give `weight` its nearby values, unless it has them."""
-        if not self.is_shadowed(weight) or self.sides[0].holds(weight) or 0 in weight.stride():
+        if not self.is_shadowed(weight) or 0 in weight.stride():
             return
+        moved = self._weights.setdefault(weight.untyped_storage(), [])
+        if not self.sides[0].holds(weight):
+            moved.clear()
+        if any(weight is other for other in moved):
+            return
+        moved.append(weight)
         if self.directions.get(weight, weight).shape != weight.shape:
             del self.directions[weight]
         if weight not in self.directions:
             (self.directions[weight],) = directions([weight], next(self._seeds))
-        self._weights[weight.untyped_storage()] = weight
         self.writable(weight)
         for side, distance in zip(self.sides, self.distances, strict=True):
-            side.writable(weight).add_(self.directions[weight], alpha=distance)
+            side.writable(weight).copy_(self.read(weight) + distance * self.directions[weight])
 
     def holds_a_weight(self, tensor: Tensor) -> bool:
         return has_memory(tensor) and tensor.untyped_storage() in self._weights
@@ -58,8 +64,8 @@ class Nearby(_World):
     def moves(self, tensor: Tensor) -> bool:
         if not self.sides[0].holds(tensor) or self._is_held(tensor):
             return False
-        weight = self._weights.get(tensor.untyped_storage())
-        return weight is None or weight.requires_grad
+        weights = self._weights.get(tensor.untyped_storage())
+        return weights is None or any(weight.requires_grad for weight in weights)
 
     def values(self, tensor: Tensor) -> list[Tensor]:
         """`tensor` here and at each side."""

@@ -35,6 +35,8 @@ class Places:
                 self._applying = frame, call
             return self._applying[1]
         self.last = Call(name, user_location(), tuple(self._modules), func)
+        if _is_installed(self.last.location.file):
+            self.last.entry = _own_line()
         return self.last
 
     def renamed(self, call: Call, custom: type) -> Call:
@@ -97,6 +99,17 @@ def definition(fn: Any) -> Location | None:
     if code is None or not is_user_file(code.co_filename):
         return None
     return Location(code.co_filename, code.co_firstlineno)
+
+
+def _is_installed(file: str) -> bool:
+    return "-packages" in file
+
+
+def _own_line() -> Location | None:
+    for frame in frames_from(sys._getframe()):
+        if is_user_file(file := frame.f_code.co_filename) and not _is_installed(file):
+            return Location(file, frame.f_lineno)
+    return None
 
 
 def _caller(frame: FrameType) -> Location:

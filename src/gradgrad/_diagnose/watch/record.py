@@ -19,6 +19,8 @@ class Call:
     modules: tuple[nn.Module, ...] = ()
     func: Any = None
     in_forward_mode: bool = field(default_factory=interception.in_forward_mode)
+    # For a call inside an installed package, the line of the user's own that led to it.
+    entry: Location | None = None
 
     @property
     def is_custom(self) -> bool:

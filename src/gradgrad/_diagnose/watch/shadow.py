@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from gradgrad._diagnose.watch.record import Step
 from gradgrad._torch.dispatch import has_memory, is_symbolic_zero
+from gradgrad._torch.subclasses import plain
 
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
@@ -54,7 +55,7 @@ class Shadows:
 
     def read(self, tensor: Tensor) -> Tensor:
         """`tensor` in full precision."""
-        wider = self.wider.get(tensor.dtype)
+        tensor, wider = plain(tensor), self.wider.get(tensor.dtype)
         if is_symbolic_zero(tensor):
             return torch.zeros(tensor.shape, dtype=wider or tensor.dtype, device=tensor.device)
         if wider is None:

@@ -1,5 +1,6 @@
 """The watcher below autograd, which sees every kernel of every pass."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,16 +13,18 @@ from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.tape import STEPWISE
-from gradgrad._diagnose.watch.places import Places, in_custom_forward
+from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
 from gradgrad._diagnose.watch.record import Call, Step
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
 from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._ir.location import is_user_file
 from gradgrad._torch import dispatch
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
 from gradgrad._torch.history import clock, recorded_at
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.numbers import as_tensor
+from gradgrad._torch.subclasses import for_constructor
 
 # In a custom Function, these show that a value goes to or comes from code that is not watched.
 _LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")
@@ -153,8 +156,11 @@ class Steps(dispatch.KernelMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self._paused or self.asleep or not hasattr(kernel, "is_view"):
-            result = kernel(*args, **kwargs)
-            return as_tensor(result) if getattr(kernel, "is_view", False) else result
+            return (
+                _viewed(kernel, args, kwargs)
+                if getattr(kernel, "is_view", False)
+                else kernel(*args, **kwargs)
+            )
         with without_function_modes():
             name = dispatch.kernel_name(kernel)
             self.unfinished = self._site(name)
@@ -185,7 +191,7 @@ class Steps(dispatch.KernelMode):
                 if x.requires_grad:
                     self.on_read(x)
         if dispatch.only_views(kernel):
-            return self._view(as_tensor(kernel(*args, **kwargs)), name, call, inputs)
+            return self._view(_viewed(kernel, args, kwargs), name, call, inputs)
 
         written, statistics = dispatch.changed_by(kernel, args, kwargs)
         for x in (*written, *statistics):
@@ -292,6 +298,15 @@ class Steps(dispatch.KernelMode):
     def _protect(self, tensor: Tensor) -> None:
         if dispatch.has_memory(tensor) and self._is_older(tensor):
             self._undo.memory(tensor.untyped_storage())
+
+
+def _viewed(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a view, in the form that PyTorch expects back from a mode."""
+    result = as_tensor(kernel(*args, **kwargs))
+    if kernel is not torch.ops.aten.alias.default:
+        return result
+    callers = (f for f in frames_from(sys._getframe()) if is_user_file(f.f_code.co_filename))
+    return for_constructor(result, next(callers, None))
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
