@@ -64,7 +64,8 @@ INDEXING = templates("""
     m[i % len(m)]
     A.index_add(0, i, B[i], alpha=0.5) | torch.zeros_like(A).index_add_(0, i, A[i.flip(0)])
     A.index_put((i,), B[i], accumulate=True) | A.gather(0, i[:, None].expand(-1, A.shape[1]))
-    A.scatter_add(0, i[:, None].expand(-1, A.shape[1]), (A * B)[i]) | A.index_fill(0, i[:1], -0.5)
+    A.scatter_add(0, i[:, None].expand(-1, A.shape[1]), B.expand_as(A)[i])
+    A.index_fill(0, i[:1], -0.5)
 """)
 DERIVATIVES = templates("d(A, x) | d(A.sin(), x) | d(A * A, x) | d(A.sin(), w) | d(A.cos(), v0)")
 CONSTANTS = templates("A.detach() | A * B.detach() | x.amax(D) | A[x[:, 0] > 0.1].sum(0)")
