@@ -180,3 +180,15 @@ def test_a_watching_hook_does_not_excuse_a_new_leaf():
 
     with pytest.raises(DerivativeError, match="re-roots"):
         gg.grad(f)(X)
+
+
+@pytest.mark.xfail(reason="nothing requires grad under torch.func.jvp, so no hook is registered")
+def test_a_hook_behind_a_test_of_requires_grad_counts_in_forward_mode():
+    def layer(x):
+        z = (x**2).detach() + x**2
+        if z.requires_grad:
+            z.register_hook(lambda g: 2 * g)
+        return z
+
+    with gg.higher_order():
+        torch.testing.assert_close(torch.func.jvp(layer, (X,), (ONES,))[1], 4 * X)

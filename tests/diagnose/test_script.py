@@ -132,6 +132,15 @@ def test_a_fault_is_printed_with_its_line(name, capsys):
     assert detail in printed
 
 
+@pytest.mark.xfail(reason="a program that runs once cannot show what an array depends on")
+def test_any_trip_through_numpy_is_found(capsys):
+    def loss(f, x):
+        u = f(x).detach().numpy()
+        return (f(x) + torch.from_numpy(3 * u + u**2)).square().mean()
+
+    assert outcome(training(loss), capsys)[0] == 1
+
+
 def test_a_function_that_computes_out_of_sight_is_not_blamed(capsys):
     assert outcome(training(lambda f, x: f(x).sum(), Apply(SineInNumpy)), capsys)[0] == 0
 

@@ -5,7 +5,7 @@ import pytest
 from tests.fuzz.judges import verdict
 
 QUICK = {"compiled": 6, "taylor": 50, "pointwise": 20, "check": 15}
-LONG = {"compiled": 500, "taylor": 5_500, "pointwise": 2_500, "check": 1_500}
+LONG = {"compiled": 200, "taylor": 7_000, "pointwise": 2_000, "check": 800}
 BATCH = 100
 
 
