@@ -28,17 +28,17 @@ def points(x, t):
     return torch.stack([HALF_WIDTH * (2 * x - 1), DURATION * t], -1)
 
 
-def main(seed=0, rounds=20, count=1_024, out="out"):
+def main(seed=0, rounds=20, count=1_000, out="out"):
     """Gives the relative L2 error."""
     torch.manual_seed(seed)
     hidden = [layer for _ in range(2) for layer in (nn.Linear(32, 32), nn.Tanh())]
     network = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), *hidden, nn.Linear(32, 2))
 
     def psi(xt):
-        return torch.complex(*network(xt - torch.tensor([0, DURATION / 2])).split(1, -1))
+        return torch.complex(*network(xt).split(1, -1))
 
     derivatives = gg.partials(psi, "x t -> psi", "psi_t, psi_xx")
-    inside = points(*torch.quasirandom.SobolEngine(2, scramble=True, seed=seed).draw(count).T)
+    inside = points(*torch.rand(2, count))
     line, zeros = torch.linspace(0, 1, 100), torch.zeros(100)
     edge = torch.cat([points(line, zeros), points(zeros, line), points(zeros + 1, line)])
     known = exact(edge)
@@ -50,7 +50,7 @@ def main(seed=0, rounds=20, count=1_024, out="out"):
     def closure():
         optimizer.zero_grad()
         psi_t, psi_xx = derivatives(inside)
-        errors = 1j * psi_t + psi_xx / 2, 3 * (psi(edge) - known)
+        errors = 1j * psi_t + psi_xx / 2, psi(edge) - known
         # The factor keeps L-BFGS clear of its fixed thresholds as the loss gets small.
         loss = 1e4 * sum(torch.view_as_real(error).square().mean() for error in errors)
         loss.backward()
