@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradgrad._autodiff.examined import evaluated
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import is_differentiable
 from gradgrad._ir.location import user_location
@@ -77,8 +78,10 @@ def evaluate(
     operator: str, call: Callable[[], Any], roots: Sequence[Tensor], has_aux: bool
 ) -> tuple[Any, Any]:
     """`(output, aux)` from `call()`, the user's function of `roots`."""
-    with RefuseRerooting(roots):
-        result = call()
+    result = RefuseRerooting(roots).run(call)
+    evaluated(
+        roots, result[0] if has_aux and isinstance(result, tuple | list) and result else result
+    )
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:

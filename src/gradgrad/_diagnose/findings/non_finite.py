@@ -7,6 +7,7 @@ from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Step, upstream
 from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._torch.subclasses import plain
 
 _NORM = (
     "A length has no derivative at zero. Keep it away from there:\n"
@@ -41,18 +42,21 @@ _GUARD_BRANCH = (
 
 
 def all_finite(tensors: list[Tensor]) -> bool:
-    return all(bool(x.detach().to_dense().isfinite().all()) for x in tensors)
+    return all(bool(plain(x).detach().to_dense().isfinite().all()) for x in tensors)
 
 
 def non_finite(subject: Subject) -> Finding:
     with Evaluation(subject) as run:
         run.kernels.notes_non_finite = True
         run.forward()
-        in_loss = not all_finite([run.loss])
-        spoilt = (
-            [run.loss] if in_loss else [g for g in run.backward().values() if not all_finite([g])]
-        )
-        trail = upstream(run.writers(spoilt), _is_bad)
+        return first_non_finite(run, run.backward() if all_finite([run.loss]) else {})
+
+
+def first_non_finite(run: Evaluation, gradients: dict[Tensor, Tensor]) -> Finding:
+    """For a run whose steps have noted their NaNs and infinities."""
+    in_loss = not all_finite([run.loss])
+    spoilt = [run.loss] if in_loss else [g for g in gradients.values() if not all_finite([g])]
+    trail = upstream(run.writers(spoilt), _is_bad)
     result = "The loss" if in_loss else "The gradient"
     bad = [step for step in run.steps if step in trail and _is_bad(step)]
     # An infinity that was asked for, as in a mask, comes before any fault.

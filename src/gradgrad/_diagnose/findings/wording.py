@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from gradgrad._autodiff.composites import hides_twins
-from gradgrad._autodiff.registry import TWINS
+from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.places import definition
@@ -13,6 +13,8 @@ from gradgrad._diagnose.watch.record import Call
 
 
 def finding(run: Evaluation, kind: Kind, call: Call, *lines: str) -> Finding:
+    if call.entry is not None:
+        lines = (f"Your code comes to this line from {call.entry}.", *lines)
     return Finding(kind, "\n".join(lines), call.location, run.subject.path(call))
 
 
@@ -69,7 +71,7 @@ def opaque_backward(run: Evaluation, call: Call) -> Finding:
 
 
 def has_twin(call: Call) -> bool:
-    return call.func in TWINS or (type(call.func) is FunctionType and hides_twins(call.func))
+    return is_mended(call.func) or (type(call.func) is FunctionType and hides_twins(call.func))
 
 
 def mend(call: Call) -> str:

@@ -19,6 +19,8 @@ class Call:
     modules: tuple[nn.Module, ...] = ()
     func: Any = None
     in_forward_mode: bool = field(default_factory=interception.in_forward_mode)
+    # For a call inside an installed package, the line of the user's own that led to it.
+    entry: Location | None = None
 
     @property
     def is_custom(self) -> bool:
@@ -46,6 +48,8 @@ class Step:
     flat: bool = False
     # The call that lost this value's graph without being asked to.
     dropped_by: Call | None = None
+    # It hides some of its work from finite differences: it draws, or computes outside PyTorch.
+    opaque: bool = False
     nan: bool = False
     infinite: bool = False
 
@@ -69,10 +73,27 @@ class Derivative:
 
 @dataclass(eq=False)
 class Export:
-    """A tensor that left for NumPy or a list."""
+    """A tensor that left for NumPy, for a list or for a Python number."""
 
     call: Call
     source: Step
+    is_number: bool
+    # In a run that cannot be repeated: its `likeness.images`, and the calls that were given one.
+    images: Tensor | None = None
+    readers: set[Call] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Pass:
+    """A backward pass that the program is about to make."""
+
+    call: Call
+    roots: list[Tensor]
+    seeds: list[Tensor | None]
+    # Whether it is a plain `backward()`, as opposed to a derivative for further use.
+    deposits: bool
+    # Whether it is after the gradient of the weights.
+    trains: bool
 
 
 @dataclass(eq=False)
