@@ -1,0 +1,1 @@
+"""Second-order optimizers, and the Jacobian of residuals by weights."""

@@ -1,0 +1,185 @@
+"""What the optimizers share: their parameters, their stored state, and how they report a stall."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from gradgrad._ir.location import user_location
+from gradgrad._optim.weights import Weights, trained
+from gradgrad._torch.pytree import map_tensors
+
+FORMAT_VERSION = 1
+
+_CAUSES = {
+    "converged": "the gradient is zero. If the loss is still large, check that it depends on the "
+    "parameters, and that they do not all start at zero",
+    "precision": "rounding hides any further decrease of the loss",
+    "non-finite": "the loss or its gradient is NaN or infinite however short the move. gg.check "
+    "names the operator",
+    "no-descent": "the loss does not fall along its gradient. It has a kink here, or the gradient "
+    "is not that of the loss, as after detach() or clipping",
+}
+# Options of PyTorch's optimizers that would otherwise be ignored in silence.
+_FOREIGN_OPTIONS = {
+    "lr": "it chooses each step's length itself. Remove it",
+    "momentum": "it keeps curvature instead. Remove it",
+    "weight_decay": "it minimises only the loss. Add the penalty to that",
+}
+
+
+class Stall(NamedTuple):
+    """Why the last step could not lower the loss any further."""
+
+    kind: str
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SecondOrder(Optimizer):
+    """All groups form one problem, whose state is filed under the first parameter."""
+
+    def __init__(self, params: ParamsT, **options: int) -> None:
+        for name, value in options.items():
+            if type(value) is not int:
+                raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+            if value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+        super().__init__(params, options)
+        if not self._all_parameters():
+            raise ValueError(f"{user_location()}: the groups hold no parameters")
+        self._shared.update(
+            optimizer=self._method,
+            version=FORMAT_VERSION,
+            n_iter=0,
+            stall=None,
+            largest_loss=0.0,
+            advised=False,
+            sizes=[],
+            curvature={},
+        )
+        if any(p.requires_grad for p in self._all_parameters()):
+            self._check_size(Weights(trained(self._all_parameters())))
+
+    _method: str
+    # Neither is stored or pickled: a resumed run works both out again.
+    _last_loss: float | None = None
+    _weights: "tuple[Any, Weights] | None" = None
+
+    @property
+    def stall(self) -> Stall | None:
+        """Why the last step ended early, with `.kind` and `.message`. `None` if it did not."""
+        kind = self._shared["stall"]
+        return kind and Stall(kind, f"{self._method} has stalled: {_CAUSES[kind]}.")
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        return self.state[self._all_parameters()[0]]
+
+    def _all_parameters(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name, cure in _FOREIGN_OPTIONS.items():
+            if isinstance(param_group, dict) and name in param_group:
+                raise ValueError(f"{user_location()}: {self._method} takes no {name!r}: {cure}.")
+        super().add_param_group(param_group)
+
+    def _option(self, name: str) -> int:
+        values = {group[name] for group in self.param_groups}
+        if len(values) > 1:
+            raise ValueError(
+                f"{user_location()}: the groups have different values of {name}, but they move "
+                f"together. Pass it once, as in {self._method}(groups, {name}={max(values)})."
+            )
+        return values.pop()
+
+    def _check_size(self, weights: Weights) -> None:
+        """Raise if the method cannot hold what it needs for these weights."""
+
+    def _begin(self) -> Weights:
+        """The weights that train now. Curvature that was learnt for other weights is dropped."""
+        everything, shared = self._all_parameters(), self._shared
+        moving = trained(everything)
+        key = [(id(p), p.shape, p.dtype, p.device) for p in moving]
+        if self._weights is None or self._weights[0] != key:
+            self._weights = key, Weights(moving)
+        weights = self._weights[1]
+        sizes = [p.numel() * p.requires_grad for p in everything]
+        if sizes != shared["sizes"]:
+            self._check_size(weights)
+            shared.update(sizes=sizes, curvature={})
+        shared["stall"] = None
+        return weights
+
+    def _first_loss(self, evaluate: Callable[[], float], weights: Weights) -> None:
+        """Evaluate at the starting point until the loss is known to be finite and repeatable."""
+        losses = [evaluate()]
+        # A loss that gives the very bits on which the last step ended has just repeated itself.
+        if losses[0] == self._last_loss:
+            return
+        # A compiled loss rounds differently from the eager calls with which it starts.
+        while len(losses) < 4:
+            if not math.isfinite(losses[-1]):
+                raise ValueError(
+                    f"{user_location()}: the loss is {losses[-1]} before {self._method} has moved "
+                    "the weights. gg.check(loss) names the operator behind it."
+                )
+            losses.append(evaluate())
+            if math.isclose(*losses[-2:], rel_tol=weights.epsilon ** (2 / 3)):
+                self._shared["largest_loss"] = max(self._shared["largest_loss"], abs(losses[-1]))
+                return
+        raise ValueError(
+            f"{user_location()}: the loss was {losses[-2]:.9g} and then {losses[-1]:.9g} at the "
+            f"same weights, so {self._method} cannot compare one point with another. Draw points "
+            "and noise before step(), not inside it, and turn dropout off with model.eval()."
+        )
+
+    def _end(self, loss: float, weights: Weights) -> None:
+        shared, self._last_loss = self._shared, loss
+        fallen = 0 < loss < weights.epsilon * shared["largest_loss"]
+        limited = fallen or (shared["stall"] == "precision" and loss != 0)
+        if limited and weights.epsilon > torch.finfo(torch.float64).eps and not shared["advised"]:
+            shared["advised"] = True
+            warnings.warn_explicit(
+                f"at a loss of {loss:.1e}, {self._method} is near the limit of float32, which "
+                "solves an equation to about four digits. More need float64: call "
+                "model.double(), and make the points float64 too.",
+                UserWarning,
+                *user_location(),
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        stored = super().state_dict()
+        # A live matrix beside a copy of the counters would describe no single moment.
+        return stored | {"state": map_tensors(Tensor.clone, stored["state"])}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        stored: dict[str, Any] = next(iter(state_dict["state"].values()), {})
+        if stored.get("optimizer") != self._method:
+            raise ValueError(
+                f"{user_location()}: this is not the state of gg.optim.{self._method}. To change "
+                "optimizers, load only the model's state."
+            )
+        if stored["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"{user_location()}: this state has format {stored['version']}, and this gradgrad "
+                f"reads up to {FORMAT_VERSION}. Upgrade gradgrad."
+            )
+        parameters = self._all_parameters()
+        if any(n not in (0, p.numel()) for n, p in zip(stored["sizes"], parameters, strict=False)):
+            raise ValueError(
+                f"{user_location()}: this state belongs to parameters of other sizes. Build the "
+                "model as it was when the state was saved."
+            )
+        # PyTorch would round each tensor to its parameter's dtype, and take strings apart.
+        super().load_state_dict(state_dict | {"state": {}})
+        self._shared.update(map_tensors(lambda t: t.to(parameters[0].device, copy=True), stored))
+        self._last_loss = None

@@ -1,0 +1,81 @@
+"""Parameters, read and written as one vector."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from gradgrad._ir.location import user_location
+from gradgrad._torch.dispatch import has_memory
+from gradgrad._torch.lists import copy_each
+
+
+class Weights:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        _check(parameters)
+        self.parameters = list(parameters)
+        self.sizes = [p.numel() for p in parameters]
+        self.count = sum(self.sizes)
+        self.device = parameters[0].device
+        self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters))
+        self.epsilon = max(torch.finfo(p.dtype).eps for p in parameters)
+        # Curvature squares the condition number, which float32 cannot hold. MPS has no float64.
+        self.wide = torch.float32 if self.device.type == "mps" else torch.float64
+        self._buffer = torch.empty(self.count, dtype=self.dtype, device=self.device)
+        pieces = self._buffer.split(self.sizes)
+        self._pieces = [piece.view(p.shape) for piece, p in zip(pieces, parameters, strict=True)]
+
+    def read(self) -> Tensor:
+        return self.joined([p.detach() for p in self.parameters])
+
+    def write(self, vector: Tensor) -> None:
+        self._buffer.copy_(vector)
+        with torch.no_grad():
+            copy_each(self.parameters, self._pieces)
+
+    def joined(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """One vector from a tensor for each parameter. `None` stands for zeros."""
+        dense = [
+            torch.zeros_like(piece) if t is None else t.to_dense() if t.is_sparse else t
+            for t, piece in zip(tensors, self._pieces, strict=True)
+        ]
+        with torch.no_grad():
+            copy_each(self._pieces, dense)
+        return self._buffer.clone()
+
+
+def trained(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each of `parameters` that is not frozen, once."""
+    found = list({id(p): p for p in parameters if p.requires_grad}.values())
+    if not found:
+        raise ValueError(
+            f"{user_location()}: every parameter is frozen. Call requires_grad_() on those that "
+            "should train."
+        )
+    return found
+
+
+def _check(parameters: Sequence[Tensor]) -> None:
+    for p in parameters:
+        if not isinstance(p, Tensor):
+            raise TypeError(
+                f"{user_location()}: params must hold tensors, not {type(p).__name__}. "
+                "Pass model.parameters()."
+            )
+        if p.dtype not in (torch.float32, torch.float64):
+            raise TypeError(
+                f"{user_location()}: a parameter is {p.dtype}, and second-order methods need real "
+                "float32 or float64 weights. Call model.double()."
+            )
+        if not has_memory(p):
+            raise TypeError(
+                f"{user_location()}: a parameter is sharded, sparse or without data, and "
+                "second-order methods need whole, dense weights. Use an unsharded model, or "
+                "torch.optim.Adam."
+            )
+    if len(devices := {str(p.device) for p in parameters}) > 1:
+        raise ValueError(
+            f"{user_location()}: the parameters lie on {' and '.join(sorted(devices))}. "
+            "Move them to one device with model.to(device)."
+        )
