@@ -125,19 +125,23 @@ class SecondOrder(Optimizer):
         # A loss that gives the very bits on which the last step ended has just repeated itself.
         if losses[0] == self._last_loss:
             return
-        # A compiled loss rounds differently from the eager calls with which it starts.
-        while len(losses) < 4:
+        tolerance = weights.epsilon ** (2 / 3)
+        # A compiled loss rounds differently from the one or two eager calls with which it starts.
+        # So the first losses may be set aside, if three in a row then agree.
+        while len(losses) < 5:
             if not math.isfinite(losses[-1]):
                 raise ValueError(
                     f"{user_location()}: the loss is {losses[-1]} before {self._method} has moved "
                     "the weights. gg.check(loss) names the operator behind it."
                 )
             losses.append(evaluate())
-            if math.isclose(*losses[-2:], rel_tol=weights.epsilon ** (2 / 3)):
+            agree = all(math.isclose(x, losses[-1], rel_tol=tolerance) for x in losses[-3:])
+            # Two dropout masks can give one loss by chance, so a new function is asked thrice.
+            if agree and (len(losses) > 2 or self._last_loss is not None):
                 self._shared["largest_loss"] = max(self._shared["largest_loss"], abs(losses[-1]))
                 return
         raise ValueError(
-            f"{user_location()}: the loss was {losses[-2]:.9g} and then {losses[-1]:.9g} at the "
+            f"{user_location()}: the loss was both {min(losses):.9g} and {max(losses):.9g} at the "
             f"same weights, so {self._method} cannot compare one point with another. Draw points "
             "and noise before step(), not inside it, and turn dropout off with model.eval()."
         )

@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 _RESHAPES = {aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias}
 _DEEPEST = 16
+# Up to this many entries, a backward pass for each costs less than working out their shares.
+FEW_ENTRIES = 4
 
 
 def colourings(graph: Graph, residual: Value) -> Iterator[Tensor]:
@@ -31,7 +33,7 @@ def colourings(graph: Graph, residual: Value) -> Iterator[Tensor]:
 
 
 def _across(value: Value, axis: int) -> Tensor:
-    """The colours if the points lie along `axis`."""
+    """The colours if the points lie along `axis`. With -1, each entry has its own."""
     shape = [int(size) for size in value.shape]
     others = [1 if i == axis else size for i, size in enumerate(shape)]
     return torch.arange(prod(others), device=value.device).view(others).expand(shape)
@@ -41,6 +43,8 @@ def _as_built(value: Value, makers: dict[Value, Node], depth: int) -> Tensor:
     """The colours if `value` was joined or flattened from pieces that have a row for each point."""
     node = makers.get(value) if depth else None
     family = getattr(node and node.op, "overloadpacket", None)
+    if prod(map(int, value.shape)) <= FEW_ENTRIES:
+        return _across(value, -1)
     if node is not None and family in (aten.cat, aten.stack):
         pieces, used = [], 0
         for piece in node.args[0]:

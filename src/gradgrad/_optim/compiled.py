@@ -11,15 +11,13 @@ from torch import Tensor
 from gradgrad._autodiff.reverse import pull_back, zeros_for_none
 from gradgrad._backend.replay import Replay
 from gradgrad._ir.graph import Graph
-from gradgrad._optim.colouring import colourings
+from gradgrad._optim.colouring import FEW_ENTRIES, colourings
 from gradgrad._optim.linearisation import Block, flat, row_by_row
 from gradgrad._optim.programs import Part, traced, zeros_for
 from gradgrad._optim.shares import Shares
 from gradgrad._optim.sparsity import Mixing
 from gradgrad._optim.weights import Weights
 
-# Up to this many entries, a backward pass for each costs less than working out their shares.
-_FEW_ENTRIES = 4
 
 
 class Backward(NamedTuple):
@@ -55,7 +53,7 @@ class _Pullback:
         graph, residual = self._part.graph, self._whole.outputs[self.backward.residual]
         columns = list(zip(self._sizes, self._spread(graph.outputs), strict=True))
         for colours in colourings(self._whole, residual):
-            if colours.numel() > max(_FEW_ENTRIES, len(colours.unique())):
+            if colours.numel() > max(FEW_ENTRIES, len(colours.unique())):
                 # Beside mixing, vmap may lack a rule for an operator that follows the sums.
                 with suppress(Mixing, RuntimeError):
                     seed = graph.inputs[self.backward.seed]

@@ -62,9 +62,10 @@ class GaussNewton(SecondOrder):
         iterations, weights = self._option("max_iter"), self._begin()
         walk = _Walk(Residuals(residuals, weights), weights)
         try:
-            self._iterate(walk, iterations)
-            # The next step recognises a repeatable function by these bits.
-            loss = _loss(walk.residuals.called(), weights)
+            with torch.inference_mode(False):
+                self._iterate(walk, iterations)
+                # The next step recognises a repeatable function by these bits.
+                loss = _loss(walk.residuals.called(), weights)
         finally:
             weights.write(walk.accepted)
         self._end(loss, weights)

@@ -146,7 +146,8 @@ class Shadow(KernelMode):
                     raise _Unsupported
                 if has_memory(real):
                     storage = self._storage(real)
-                    storage.varies, storage.stand_ins[_place(real)] = True, stand_in
+                    storage.varies = True
+                    storage.stand_ins.setdefault(_place(real), stand_in)
 
         return finish
 

@@ -1,0 +1,240 @@
+"""What holds of every optimizer."""
+
+import copy
+import io
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import gradgrad as gg
+from tests.optim.cases import network, vector
+from tests.optim.fits import OPTIMIZERS, loss_of, rosenbrock, scalar, solve, step
+
+pytestmark = pytest.mark.parametrize("make", OPTIMIZERS)
+
+HERE = r"(fits|test_base).py:\d+: "
+
+
+def curve_fit(dtype=torch.float64):
+    model, x = network(1, 6, 1).to(dtype), torch.linspace(-1, 1, 30, dtype=dtype)[:, None]
+    return model, x, lambda: [model(x) - (3 * x).sin()]
+
+
+@pytest.mark.parametrize("scale", [1, 1e-12, 1e12])
+def test_finds_the_minimum_at_any_scale_of_loss(make, scale):
+    parameters, residuals = rosenbrock()
+    optimizer, factor = make(parameters), torch.tensor(scale, dtype=torch.float64)
+    solve(optimizer, lambda: [factor * r for r in residuals()])
+    assert vector(parameters).tolist() == pytest.approx([1, 1], abs=1e-10)
+    assert optimizer.stall.kind in ("converged", "precision")
+    assert make.__name__ in optimizer.stall.message
+
+
+def test_a_step_is_bounded_and_returns_the_loss_where_it_ends(make):
+    parameters, residuals = rosenbrock()
+    optimizer, before = make(parameters, max_iter=2), loss_of(residuals).item()
+    with torch.no_grad():
+        loss = step(optimizer, residuals)
+    assert loss.item() == pytest.approx(loss_of(residuals).item(), rel=1e-14)
+    assert loss < before
+    assert optimizer.state[parameters[0]]["n_iter"] == 2
+    assert optimizer.stall is None
+
+
+def test_a_stall_ends_when_the_problem_changes(make):
+    x, target = scalar(0.0), torch.tensor([1.0, 3.0], dtype=torch.float64)
+    optimizer = make([x])
+    for mean in (2, 12):
+        solve(optimizer, lambda: [x - target])
+        assert x.item() == pytest.approx(mean, abs=1e-7)
+        assert optimizer.stall.kind in ("converged", "precision")
+        target += 10
+
+
+def test_backs_away_from_nan(make):
+    x, met = scalar(9.0), []
+
+    def residuals():
+        met.append(x.item())
+        return [x.log() + 6]
+
+    solve(make([x]), residuals)
+    assert min(met) < 0
+    assert x.log().item() == pytest.approx(-6)
+
+
+def test_a_wall_of_nan_is_named(make):
+    x = scalar(1.0)
+    optimizer = make([x])
+    step(optimizer, lambda: [x + torch.where(x < 1, torch.nan, 0)])
+    assert (optimizer.stall.kind, x.item()) == ("non-finite", 1)
+
+
+def test_a_gradient_that_does_not_match_the_loss_is_named(make):
+    x = scalar(1.0)
+    optimizer = make([x])
+    step(optimizer, lambda: [(x.detach() - 1).abs() + 1 + (x - x.detach())])
+    assert (optimizer.stall.kind, x.item()) == ("no-descent", 1)
+
+
+@pytest.mark.parametrize(
+    ("residual", "message"),
+    [
+        (lambda x: x / 0, "the loss is inf"),
+        (lambda x: (x - 1).sqrt() + 1, "is not finite"),
+        (lambda x: x + torch.rand(3), "at the same weights"),
+        (lambda x: nn.functional.dropout(x.expand(1000)), r"model.eval\(\)"),
+    ],
+)
+def test_a_bad_start_is_refused_and_changes_nothing(make, residual, message):
+    x = scalar(1.0)
+    x.grad = torch.tensor(7.0, dtype=torch.float64)
+    with pytest.raises(ValueError, match=f"{HERE}.*{message}"):
+        step(make([x]), lambda: [residual(x)])
+    assert (x.item(), x.grad.item()) == (1, 7)
+
+
+def test_noise_that_starts_later_is_refused(make):
+    parameters, residuals = rosenbrock()
+    optimizer = make(parameters, max_iter=1)
+    step(optimizer, residuals)
+    with pytest.raises(ValueError, match="at the same weights"):
+        step(optimizer, lambda: [r + torch.rand(()) for r in residuals()])
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_error_leaves_the_last_accepted_weights(make, error):
+    parameters, residuals = rosenbrock()
+    optimizer, path = make(parameters, max_iter=1), []
+    for _ in range(8):
+        step(optimizer, residuals)
+        path.append(vector(parameters))
+
+    parameters, residuals = rosenbrock()
+    optimizer = make(parameters)
+
+    def failing():
+        if parameters[0].item() and optimizer.state[parameters[0]]["n_iter"] == 3:
+            raise error
+        return residuals()
+
+    with pytest.raises(error):
+        step(optimizer, failing)
+    torch.testing.assert_close(vector(parameters), path[1])
+    solve(optimizer, residuals)
+    assert vector(parameters).tolist() == pytest.approx([1, 1])
+
+
+def test_frozen_unused_and_grouped_parameters(make):
+    frozen, unused, first, second, late = (scalar(5.0) for _ in range(5))
+    frozen.requires_grad_(False)
+    optimizer = make([{"params": [frozen, first, unused]}, {"params": [second], "name": "physics"}])
+
+    def residuals():
+        return [frozen - 1, first - frozen, second - 2 * first, late - 3]
+
+    solve(optimizer, residuals)
+    assert [frozen.item(), unused.item(), late.item()] == [5, 5, 5]
+    assert second.item() == pytest.approx(10)
+    assert unused.grad is None
+    frozen.requires_grad_()
+    optimizer.add_param_group({"params": [late]})
+    solve(optimizer, residuals)
+    assert vector([frozen, unused, first, second, late]).tolist() == pytest.approx([1, 5, 1, 2, 3])
+
+
+def test_float32_is_mentioned_once_and_float64_never(make):
+    for dtype, expected in ((torch.float32, 1), (torch.float64, 0)):
+        parameters, residuals = rosenbrock(dtype)
+        optimizer = make(parameters)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(8):
+                step(optimizer, lambda residuals=residuals: [*residuals(), torch.tensor(1e-5)])
+        assert sum("model.double()" in str(warning.message) for warning in caught) == expected
+        assert vector(parameters).tolist() == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_the_model_may_turn_float64_between_steps(make):
+    model, x, _ = curve_fit(torch.float32)
+    optimizer = make(model.parameters(), max_iter=3)
+    first = step(optimizer, lambda: [model(x) - (3 * x).sin()])
+    model.double()
+    second = step(optimizer, lambda: [model(x.double()) - (3 * x.double()).sin()])
+    assert second.dtype is torch.float64
+    assert second < first
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_resumes_to_the_same_bits(make, dtype):
+    model, _, residuals = curve_fit(dtype)
+    optimizer, file = make(model.parameters(), max_iter=3), io.BytesIO()
+    step(optimizer, residuals)
+    snapshot = copy.deepcopy(model.state_dict()), optimizer.state_dict()
+    step(optimizer, residuals)
+    expected = vector(model.parameters())
+    torch.save(snapshot, file)
+    file.seek(0)
+    weights, state = torch.load(file, weights_only=True)
+    model, _, residuals = curve_fit(dtype)
+    model.load_state_dict(weights)
+    optimizer = make(model.parameters())
+    optimizer.load_state_dict(state)
+    step(optimizer, residuals)
+    assert torch.equal(vector(model.parameters()), expected)
+
+
+def test_survives_deepcopy(make):
+    parameters, residuals = rosenbrock()
+    optimizer = make(parameters, max_iter=2)
+    step(optimizer, residuals)
+    (x, y), twin = copy.deepcopy((parameters, optimizer))
+    assert step(twin, lambda: [10 * (y - x * x), 1 - x]) == step(optimizer, residuals)
+
+
+def test_format_1_still_loads(make):
+    """The sample holds the state after three iterations on Rosenbrock's function."""
+    sample = torch.load(Path(__file__).parent / "stored/format_1.pt", weights_only=True)
+    weights, state, after_next_step = sample[make.__name__]
+    parameters, residuals = rosenbrock()
+    nn.utils.vector_to_parameters(weights, parameters)
+    optimizer = make(parameters)
+    optimizer.load_state_dict(state)
+    step(optimizer, residuals)
+    assert optimizer.state[parameters[0]]["n_iter"] == 6
+    torch.testing.assert_close(vector(parameters), after_next_step)
+
+
+def test_a_foreign_state_is_refused(make):
+    parameters, residuals = rosenbrock()
+    optimizer = make(parameters, max_iter=1)
+    step(optimizer, residuals)
+    state = optimizer.state_dict()
+    with pytest.raises(ValueError, match="other sizes"):
+        make(nn.Linear(3, 3).parameters()).load_state_dict(state)
+    with pytest.raises(ValueError, match="not the state of"):
+        optimizer.load_state_dict(torch.optim.Adam(parameters).state_dict())
+    state["state"][0]["version"] += 1
+    with pytest.raises(ValueError, match="Upgrade gradgrad"):
+        optimizer.load_state_dict(state)
+
+
+def test_bad_arguments(make):
+    parameters, residuals = rosenbrock()
+    with pytest.raises(ValueError, match="at least 1"):
+        make(parameters, max_iter=0)
+    with pytest.raises(ValueError, match="takes no 'lr'"):
+        make([{"params": parameters, "lr": 0.1}])
+    with pytest.raises(TypeError, match=r"model.double\(\)"):
+        make([scalar(1.0, torch.float16)])
+    with pytest.raises(TypeError, match=HERE):
+        make(parameters).step()
+    groups = [{"params": [p], "max_iter": n} for n, p in enumerate(parameters, 1)]
+    with pytest.raises(ValueError, match="different values of max_iter"):
+        step(make(groups), residuals)
+    with pytest.raises(ValueError, match="every parameter is frozen"):
+        step(make([scalar(1.0).requires_grad_(False)]), residuals)
+    assert issubclass(make, torch.optim.Optimizer)
+    assert make.__name__ in gg.optim.__all__
