@@ -26,33 +26,28 @@ def uniform(count):
     return torch.stack([2 * torch.rand(count) - 1, torch.rand(count)], 1)
 
 
-def main(seed=0, steps=4_000, out="out"):
+def main(seed=0, steps=20, out="out"):
     """Gives the recovered speed and diffusivity."""
     torch.manual_seed(seed)
     sensors = uniform(300)
     readings = exact(sensors) + 0.01 * torch.randn(300, 1)
 
     model = nn.Sequential(
-        nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
+        nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
     )
     speed, log_diffusivity = nn.Parameter(torch.tensor(0.0)), nn.Parameter(torch.tensor(-1.0))
     # A coefficient that is learned multiplies its term outside the string.
     derivatives = gg.partials(model, "x t -> u", "u_t, u_x, u_xx")
 
-    @gg.compile
-    def loss(xt):
-        u_t, u_x, u_xx = derivatives(xt)
-        residual = u_t + speed * u_x - log_diffusivity.exp() * u_xx
-        return (model(sensors) - readings).square().mean() + 0.1 * residual.square().mean()
+    def residuals():
+        u_t, u_x, u_xx = derivatives(points)
+        return model(sensors) - readings, u_t + speed * u_x - log_diffusivity.exp() * u_xx
 
-    optimizer = torch.optim.Adam([*model.parameters(), speed, log_diffusivity], 1e-2)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    optimizer = gg.optim.GaussNewton([*model.parameters(), speed, log_diffusivity], max_iter=2)
     history = []
-    for _ in trange(steps, desc="Adam"):
-        optimizer.zero_grad()
-        loss(uniform(1_000)).backward()
-        optimizer.step()
-        schedule.step()
+    for _ in trange(steps, desc="Gauss-Newton"):
+        points = uniform(2_000)
+        optimizer.step(residuals)
         history.append((speed.item(), log_diffusivity.exp().item()))
 
     xt = torch.cartesian_prod(torch.linspace(-1, 1, 100), torch.linspace(0, 1, 50))

@@ -23,47 +23,38 @@ def exact(x, t):
 class Wave(nn.Module):
     def __init__(self):
         super().__init__()
-        hidden = [layer for _ in range(2) for layer in (nn.Linear(32, 32), nn.Tanh())]
-        self.network = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), *hidden, nn.Linear(32, 1))
+        hidden = [layer for _ in range(2) for layer in (nn.Linear(16, 16), nn.Tanh())]
+        self.network = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), *hidden, nn.Linear(16, 1))
 
     def forward(self, x, t):
         return self.network(torch.stack([x / 2, t - 1], -1)).squeeze(-1)
 
 
-def main(seed=0, rounds=40, points=3_000, out="out"):
+def main(seed=0, rounds=8, points=2_000, out="out"):
     """Gives the relative L2 error."""
     torch.manual_seed(seed)
-    model = Wave()
+    model = Wave().double()
     derivatives = gg.partials(model, "x, t -> u", "u, u_x, u_t + u_xxx")
 
-    x, t = HALF_WIDTH * (2 * torch.rand(points) - 1), DURATION * torch.rand(points)
-    line = torch.linspace(0, 1, 100)
+    line = torch.linspace(0, 1, 100, dtype=torch.float64)
     edge_x = HALF_WIDTH * torch.cat([2 * line - 1, -torch.ones(100), torch.ones(100)])
     edge_t = DURATION * torch.cat([torch.zeros(100), line, line])
     edge_u = exact(edge_x, edge_t)
 
-    @gg.compile
-    def loss(x, t):
+    def residuals():
         u, u_x, linear = derivatives(x, t)
-        misfit = model(edge_x, edge_t) - edge_u
-        # The factor keeps L-BFGS clear of its fixed thresholds as the loss gets small.
-        return 1e4 * ((linear + 6 * u * u_x).square().mean() + misfit.square().mean())
+        return linear + 6 * u * u_x, model(edge_x, edge_t) - edge_u
 
-    optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=50, history_size=50, line_search_fn="strong_wolfe"
-    )
-
-    def closure():
-        optimizer.zero_grad()
-        value = loss(x, t)
-        value.backward()
-        return value
-
-    for _ in trange(rounds, desc="L-BFGS"):
-        optimizer.step(closure)
+    optimizer = gg.optim.GaussNewton(model.parameters())
+    for _ in trange(rounds, desc="Gauss-Newton"):
+        across, along = torch.rand(2, points, dtype=torch.float64)
+        x, t = HALF_WIDTH * (2 * across - 1), DURATION * along
+        optimizer.step(residuals)
 
     grid = torch.meshgrid(
-        torch.linspace(-HALF_WIDTH, HALF_WIDTH, 200), torch.linspace(0, DURATION, 51), indexing="ij"
+        torch.linspace(-HALF_WIDTH, HALF_WIDTH, 200).double(),
+        torch.linspace(0, DURATION, 51).double(),
+        indexing="ij",
     )
     with torch.no_grad():
         u, truth = model(*grid), exact(*grid)

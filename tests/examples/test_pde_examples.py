@@ -18,7 +18,7 @@ def difference(f, order):
 
 
 def test_the_cole_hopf_solution_meets_the_equation_and_its_conditions():
-    xt = burgers.uniform(200).double().clamp(min=torch.tensor([-1, 0.01]))
+    xt = burgers.uniform(200).clamp(min=torch.tensor([-1, 0.01]))
 
     def partial(axis, order):
         return difference(lambda s: burgers.exact(xt + s * torch.eye(2).double()[axis]), order)
@@ -26,8 +26,10 @@ def test_the_cole_hopf_solution_meets_the_equation_and_its_conditions():
     residual = partial(1, 1) + partial(0, 0) * partial(0, 1) - burgers.VISCOSITY * partial(0, 2)
     assert residual.abs().median() < 1e-6
     assert residual.abs().max() < 1e-3 * partial(0, 1).abs().max()
-    points, values = burgers.edge()
-    torch.testing.assert_close(burgers.exact(points).float(), values)
+    edge = torch.cat([xt * torch.tensor([1, 0]), torch.stack([xt[:, 0].sign(), xt[:, 1]], 1)])
+    values = -torch.sin(torch.pi * edge[:, :1])
+    torch.testing.assert_close(burgers.exact(edge), values)
+    torch.testing.assert_close(burgers.Solution(4, 2)(edge), values)
 
 
 def test_the_soliton_meets_its_equation():
@@ -47,17 +49,17 @@ def test_the_source_is_the_laplacian_of_the_solution():
 
 
 def test_burgers(tmp_path):
-    assert burgers.main(rounds=3, steps=250, points=2_000, out=tmp_path) < 0.1
+    assert burgers.main(rounds=6, points=1_000, width=8, depth=4, out=tmp_path) < 0.01
     assert (tmp_path / "burgers.png").exists()
 
 
 def test_kdv(tmp_path):
-    assert kdv.main(rounds=6, points=500, out=tmp_path) < 0.1
+    assert kdv.main(rounds=3, points=500, out=tmp_path) < 0.01
     assert (tmp_path / "kdv.png").exists()
 
 
 def test_inverse_diffusion(tmp_path):
-    found = inverse_diffusion.main(steps=2_000, out=tmp_path)
+    found = inverse_diffusion.main(steps=10, out=tmp_path)
     assert found == pytest.approx((inverse_diffusion.SPEED, inverse_diffusion.DIFFUSIVITY), rel=0.2)
     assert (tmp_path / "inverse_diffusion.png").exists()
 

@@ -51,7 +51,9 @@ class NumpySine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, seed):
-        return torch.from_numpy(seed.detach().numpy() * np.cos(ctx.saved_tensors[0].detach().numpy()))
+        return torch.from_numpy(
+            seed.detach().numpy() * np.cos(ctx.saved_tensors[0].detach().numpy())
+        )
 
 
 class Labelled(torch.Tensor):

@@ -23,7 +23,7 @@ def error(make, block):
     model = dde.Model(dde.data.PDE(interval, pde, walls, num_domain=32, num_boundary=2), net)
     model.compile(make(net.parameters()), verbose=0)
     with gg.compiling() if block == "compiling" else nullcontext():
-        model.train(iterations=20, verbose=0)
+        model.train(iterations=30, verbose=0)
     x = interval.uniform_points(50)
     return float(np.abs(model.predict(x) - np.sin(np.pi * x)).max())
 

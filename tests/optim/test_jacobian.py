@@ -22,7 +22,9 @@ def test_agrees_with_finite_differences(name):
     assert assert_right(residuals, setting.parameters).any()
     assert all(p.grad is None for p in setting.parameters)
     if name in APART:
-        assert Residuals(residuals, Weights(setting.parameters)).linearised().passes() == APART[name]
+        assert (
+            Residuals(residuals, Weights(setting.parameters)).linearised().passes() == APART[name]
+        )
 
 
 @pytest.mark.parametrize("name", ["equation", "periodic", "quadrature"])

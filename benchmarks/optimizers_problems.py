@@ -1,0 +1,90 @@
+"""Three equations with exact solutions, in float64 and with nested `autograd.grad`."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from benchmarks.workloads import d, mlp
+from examples.burgers import VISCOSITY, exact
+
+
+class Problem(NamedTuple):
+    model: nn.Module
+    residuals: Callable[[], list[torch.Tensor]]
+    error: Callable[[], float]
+
+    def loss(self):
+        return sum(r.square().mean() for r in self.residuals())
+
+
+def network(*widths):
+    model = mlp(*widths).double()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.detach().zero_()
+    return model
+
+
+def unit_cube(count, dims):
+    return torch.rand(count, dims, dtype=torch.float64)
+
+
+def relative_error(field, points, truth):
+    @torch.no_grad()
+    def error():
+        return ((field(points) - truth).norm() / truth.norm()).item()
+
+    return error
+
+
+def poisson(model, solution, wavenumber, interior, boundary):
+    """Δu = -k² u* in the unit cube, with u = u* on its faces."""
+    dims = model[0].in_features
+    inner, outer, probes = (unit_cube(n, dims) for n in (interior, boundary, 10_000))
+    side = unit_cube(boundary, 1).round()
+    outer.scatter_(1, torch.randint(dims, (boundary, 1)), side)
+
+    def residuals():
+        x = inner.detach().requires_grad_()
+        gradient = d(model(x), x)
+        laplacian = sum(d(gradient[:, axis], x)[:, axis] for axis in range(dims))
+        return [laplacian + wavenumber**2 * solution(inner), model(outer)[:, 0] - solution(outer)]
+
+    return Problem(model, residuals, relative_error(model, probes, solution(probes)[:, None]))
+
+
+def poisson2():
+    model = network(2, 20, 20, 1)
+    return poisson(model, lambda x: torch.sin(math.pi * x).prod(1), 2**0.5 * math.pi, 900, 120)
+
+
+def poisson5():
+    model = network(5, 64, 1)
+    return poisson(model, lambda x: torch.cos(math.pi * x).sum(1), math.pi, 3_000, 500)
+
+
+def burgers():
+    """The field meets its initial and boundary values whatever the weights."""
+    model, points = network(2, 20, 20, 20, 1), unit_cube(4_000, 2)
+    points[:, 0] = 2 * points[:, 0] - 1
+    points[: len(points) // 3, 0] *= 0.05  # near the shock
+
+    def field(xt):
+        x, t = xt.unbind(1)
+        return t * (1 - x * x) * model(xt)[:, 0] - torch.sin(math.pi * x)
+
+    def residuals():
+        xt = points.detach().requires_grad_()
+        u = field(xt)
+        u_x, u_t = d(u, xt).unbind(1)
+        return [u_t + u * u_x - VISCOSITY * d(u_x, xt)[:, 0]]
+
+    x, t = torch.linspace(-1, 1, 256).double(), torch.arange(100).double() / 100
+    grid = torch.cartesian_prod(x, t)
+    return Problem(model, residuals, relative_error(field, grid, exact(grid)[:, 0]))
+
+
+PROBLEMS = {"poisson2": poisson2, "poisson5": poisson5, "burgers": burgers}
