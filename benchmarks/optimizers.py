@@ -12,8 +12,9 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ import torch
 from matplotlib.figure import Figure
 from scipy.optimize import minimize
 from torch.nn.utils import parameters_to_vector
+from tqdm import tqdm
 
 import gradgrad as gg
 from benchmarks.optimizers_problems import PROBLEMS
@@ -163,7 +165,9 @@ def alone(function, *args):
     """`function(*args)`, in a process that has imported PyTorch and compiled nothing."""
     context = multiprocessing.get_context("forkserver")
     # Any optimizer of PyTorch's imports Dynamo.
-    context.set_forkserver_preload(["benchmarks.optimizers", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["benchmarks.optimizers_problems", "scipy.optimize", "torch._dynamo"]
+    )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(with_empty_cache, function, *args).result()
 
@@ -188,31 +192,43 @@ def main(arguments=None):
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--seeds", type=int, default=3, help="runs for each target")
     parser.add_argument("--seconds", type=float, default=5, help="for each method without a target")
+    parser.add_argument("--jobs", type=int, default=min(2, os.cpu_count()), help="runs at once")
     parser.add_argument("--out", type=Path, default=Path("out/optimizers"))
     options = parser.parse_args(arguments)
     os.environ["OMP_NUM_THREADS"] = "1"  # SciPy's BLAS reads this as it loads.
-    curves, rows = {}, []
-    print("| problem | unit, ms | optimizer | error | allowed units | median | each seed |")
-    print("| --- | ---: | --- | ---: | ---: | ---: | --- |")
-    for name in options.problems:
-        one, curves[name] = alone(unit, name), {}
-        for _, method, goal, allowed in (t for t in TARGETS if t.problem == name):
-            runs = [
-                alone(curve, name, method, seed, goal, 1.25 * allowed * one)
-                for seed in range(options.seeds)
-            ]
-            units = [run[-1][0] / one if run[-1][1] <= goal else math.inf for run in runs]
-            curves[name][method] = runs[0]
-            each = ", ".join(f"{n:.0f}" for n in units)
-            rows.append(
-                f"| `{name}` | {1e3 * one:.1f} | `{method}` | {goal:.0e} | {allowed:,} "
-                f"| {statistics.median(units):,.0f} | {each} |"
-            )
-            print(rows[-1], flush=True)
-        for method in METHODS:
-            if method not in curves[name]:
-                curves[name][method] = alone(curve, name, method, 0, 0, options.seconds)
+    one = {name: alone(unit, name) for name in options.problems}
     share = alone(own_share)
+    targets = [target for target in TARGETS if target.problem in one]
+    # The longest runs start first.
+    jobs = {
+        (name, method, seed): (goal, allowed * one[name])
+        for name, method, goal, allowed in reversed(targets)
+        for seed in range(options.seeds)
+    }
+    for name, method in product(one, METHODS):
+        jobs.setdefault((name, method, 0), (0, options.seconds))
+    with ThreadPoolExecutor(options.jobs) as pool:
+        runs = pool.map(lambda job: alone(curve, *job, *jobs[job]), jobs)
+        runs = dict(zip(jobs, tqdm(runs, total=len(jobs)), strict=True))
+    curves = {name: {method: runs[name, method, 0] for method in METHODS} for name in one}
+    rows = [
+        "| problem | unit, ms | optimizer | error | allowed units | median | each seed |",
+        "| --- | ---: | --- | ---: | ---: | ---: | --- |",
+    ]
+    for name, method, goal, allowed in targets:
+        ends = [runs[name, method, seed] for seed in range(options.seeds)]
+        units = [run[-1][0] / one[name] if run[-1][1] <= goal else math.inf for run in ends]
+        ordered = sorted(range(options.seeds), key=units.__getitem__)
+        curves[name][method] = ends[ordered[len(ordered) // 2]]
+        each = "; ".join(
+            f"{n:,.0f}" if n < math.inf else f"only {run[-1][1]:.0e}"
+            for n, run in zip(units, ends, strict=True)
+        )
+        rows.append(
+            f"| `{name}` | {1e3 * one[name]:.1f} | `{method}` | {goal:.0e} | {allowed:,} "
+            f"| {statistics.median(units):,.0f} | {each} |"
+        )
+    print("\n".join(rows))
     print(f"\nLBFGS's own work is {share:.1%} of a compiled burgers iteration (allowed: 10%).")
     options.out.mkdir(parents=True, exist_ok=True)
     results = {"table": rows, "own_share": share, "curves": curves}

@@ -19,7 +19,7 @@ from tqdm import trange
 import gradgrad as gg
 
 VISCOSITY = 0.01 / math.pi
-LONG = {"rounds": 80, "points": 8_000, "width": 14, "depth": 7}
+LONG = {"rounds": 50, "points": 10_000, "width": 14, "depth": 7}
 
 
 class Solution(nn.Module):

@@ -186,6 +186,14 @@ def test_resumes_to_the_same_bits(make, dtype):
     assert torch.equal(vector(model.parameters()), expected)
 
 
+def test_clearing_the_state_starts_afresh(make):
+    parameters, residuals = rosenbrock()
+    optimizer = make(parameters, max_iter=2)
+    step(optimizer, residuals)
+    optimizer.state.clear()
+    assert optimizer.state_dict() == make(parameters, max_iter=2).state_dict()
+
+
 def test_survives_deepcopy(make):
     parameters, residuals = rosenbrock()
     optimizer = make(parameters, max_iter=2)

@@ -5,7 +5,7 @@ import torch
 
 import gradgrad as gg
 from gradgrad._optim import systems
-from tests.optim.cases import Setting, d, network
+from tests.optim.cases import Setting, d, differences, network
 from tests.optim.fits import scalar, solve
 
 
@@ -67,6 +67,17 @@ def test_the_slow_paths_train_too(name):
     loss = gg.optim.GaussNewton(setting.parameters, max_iter=4).step(residuals).item()
     assert loss < 0.5 * before or (name == "batch_norm" and loss < before)
     assert math.isclose(loss, residuals().square().mean().item(), rel_tol=1e-6)
+
+
+@pytest.mark.parametrize("block", ["higher_order", "compiling"])
+def test_inside_a_block(block):
+    setting = Setting()
+    expected = differences(setting.equation, setting.parameters)
+    with getattr(gg, block)():
+        jacobian = gg.weight_jacobian(setting.equation, setting.parameters)
+        loss = gg.optim.GaussNewton(setting.parameters).step(lambda: setting.equation() - 1)
+    torch.testing.assert_close(jacobian, expected, rtol=1e-6, atol=1e-8)
+    assert loss < 1e-6
 
 
 def test_the_closure_of_another_optimizer_is_refused():

@@ -121,6 +121,7 @@ def test_lightning_trains_and_resumes(make, block, tmp_path):
     assert error(model) < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not find_spec("deepxde"), reason="needs DeepXDE")
 def test_deepxde():
     """In a process of its own: importing DeepXDE changes PyTorch's defaults."""

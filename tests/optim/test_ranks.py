@@ -10,6 +10,7 @@ from tests.optim import one_rank
 from tests.stacks.test_distributed import LOOPBACK
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
 def test_two_ranks_move_as_one_process_does_or_refuse(tmp_path):
     with ExitStack() as stack:

@@ -55,16 +55,6 @@ class SecondOrder(Optimizer):
         super().__init__(params, options)
         if not self._all_parameters():
             raise ValueError(f"{user_location()}: the groups hold no parameters")
-        self._shared.update(
-            optimizer=self._method,
-            version=FORMAT_VERSION,
-            n_iter=0,
-            stall=None,
-            largest_loss=0.0,
-            advised=False,
-            sizes=[],
-            curvature={},
-        )
         if any(p.requires_grad for p in self._all_parameters()):
             self._check_size(Weights(trained(self._all_parameters())))
 
@@ -81,7 +71,11 @@ class SecondOrder(Optimizer):
 
     @property
     def _shared(self) -> dict[str, Any]:
-        return self.state[self._all_parameters()[0]]
+        shared = self.state[self._all_parameters()[0]]
+        if not shared:  # At first, or after the user has cleared the state to start afresh.
+            shared.update(optimizer=self._method, version=FORMAT_VERSION, n_iter=0, stall=None)
+            shared.update(largest_loss=0.0, advised=False, sizes=[], curvature={})
+        return shared
 
     def _all_parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -161,9 +155,10 @@ class SecondOrder(Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        shared = self._shared
         stored = super().state_dict()
         # A live matrix beside a copy of the counters would describe no single moment.
-        return stored | {"state": map_tensors(Tensor.clone, stored["state"])}
+        return stored | {"state": {0: map_tensors(Tensor.clone, shared)}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         stored: dict[str, Any] = next(iter(state_dict["state"].values()), {})

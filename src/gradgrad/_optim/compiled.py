@@ -19,7 +19,6 @@ from gradgrad._optim.sparsity import Mixing
 from gradgrad._optim.weights import Weights
 
 
-
 class Backward(NamedTuple):
     """The backward pass from one residual, as places among the inputs and outputs of a graph."""
 

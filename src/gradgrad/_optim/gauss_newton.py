@@ -8,7 +8,7 @@ geodesic acceleration of Transtrum and Sethna; Anderson's method speeds up the r
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ from gradgrad._ir.location import user_location
 from gradgrad._optim.base import SecondOrder
 from gradgrad._optim.linearisation import check_callable
 from gradgrad._optim.ranks import rank_count
-from gradgrad._optim.residuals import Residuals
 from gradgrad._optim.stalls import cause_of_stall
 from gradgrad._optim.systems import Solver, System, scaled, system_for
 from gradgrad._optim.weights import Weights
+
+if TYPE_CHECKING:
+    from gradgrad._optim.residuals import Residuals
 
 # As fractions of the largest curvature.
 _FIRST_DAMPING = 1e-2
@@ -59,6 +61,9 @@ class GaussNewton(SecondOrder):
                 f"{user_location()}: GaussNewton runs in one process, and torch.distributed has "
                 f"{rank_count()}. Use gg.optim.Broyden or gg.optim.LBFGS, which keep ranks in step."
             )
+        # The compiler takes a while to import, and most programs never come here.
+        from gradgrad._optim.residuals import Residuals
+
         iterations, weights = self._option("max_iter"), self._begin()
         walk = _Walk(Residuals(residuals, weights), weights)
         try:
@@ -109,7 +114,7 @@ def _loss(values: list[Tensor], weights: Weights) -> float:
 
 
 class _Walk:
-    def __init__(self, residuals: Residuals, weights: Weights) -> None:
+    def __init__(self, residuals: "Residuals", weights: Weights) -> None:
         self.residuals, self.weights = residuals, weights
         self.accepted = weights.read()
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from gradgrad._ir.location import user_location
 from gradgrad._optim.linearisation import check_callable
-from gradgrad._optim.residuals import Residuals
 from gradgrad._optim.weights import Weights, trained
 
 
@@ -31,6 +30,9 @@ def weight_jacobian(residuals: Callable[[], Any], params: Iterable[Tensor]) -> T
             f"{user_location()}: params is empty. A generator such as model.parameters() runs "
             "only once, so call it again."
         )
+    # The compiler takes a while to import, and most programs never come here.
+    from gradgrad._optim.residuals import Residuals
+
     with torch.inference_mode(False):
         everything = Weights(parameters)
         weights = Weights(trained(parameters))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back, zeros_for_none
 from gradgrad._ir.location import user_location
-from gradgrad._optim.shares import block_rows
+from gradgrad._optim.memory import block_rows
 from gradgrad._optim.weights import Weights
 from gradgrad._torch.pytree import tree_leaves
 from gradgrad._torch.tracing import versions

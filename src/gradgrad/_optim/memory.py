@@ -1,4 +1,4 @@
-"""How much memory a device has."""
+"""How much memory a device has, and how many rows of a Jacobian to hold at once."""
 
 import os
 from contextlib import suppress
@@ -8,6 +8,12 @@ import torch
 
 _ASSUMED = 16 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# A block of this many numbers stays near the processor. Fewer rows make slow matrix products.
+_BLOCK_NUMBERS, _FEWEST_ROWS, _MOST_NUMBERS = 1 << 18, 256, 1 << 24
+
+
+def block_rows(columns: int) -> int:
+    return max(_BLOCK_NUMBERS // columns, min(_FEWEST_ROWS, _MOST_NUMBERS // columns), 1)
 
 
 def capacity(device: torch.device) -> int:

@@ -14,6 +14,9 @@ from gradgrad._optim.line_search import Outcome, Trial, search
 from gradgrad._optim.stalls import cause_of_stall
 from gradgrad._optim.weights import Weights
 
+# A line search first aims at this multiple of the recent falls of the loss.
+_AMBITION = 1.6
+
 
 class InverseHessian(Protocol):
     """An estimate that keeps all it knows in a dict, which is empty until its first update."""
@@ -48,8 +51,7 @@ class _Objective:
         weights.write(vector)
         for p in weights.parameters:
             p.grad = None
-        with torch.enable_grad():
-            returned = self._closure()
+        returned = self._closure()
         grads = [p.grad for p in weights.parameters]
         loss, gradient = _number(returned), weights.joined(grads)
         if self.shared:
@@ -110,8 +112,9 @@ class QuasiNewton(SecondOrder):
         if objective.shared:
             ranks.refuse_unequal(objective.accepted.weights, self._method)
         try:
-            self._start(objective)
-            self._iterate(objective, iterations)
+            with torch.enable_grad():
+                self._start(objective)
+                self._iterate(objective, iterations)
         finally:
             objective.restore()
         self._end(objective.accepted.loss, weights)
@@ -141,7 +144,7 @@ class QuasiNewton(SecondOrder):
             start, found = objective.accepted, None
             shared["n_iter"] += 1
             if direction is not None:
-                found = objective.along(direction, state.get("fall", math.inf))
+                found = objective.along(direction, _AMBITION * state.get("fall", math.inf))
             if direction is None or found is None or not found.best.length:
                 direction = _steepest(start)
                 found = objective.along(direction, math.inf)

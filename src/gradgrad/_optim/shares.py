@@ -12,15 +12,9 @@ import torch
 from torch import Tensor
 
 from gradgrad._ir.graph import Node, Value, map_values
+from gradgrad._optim.memory import block_rows
 from gradgrad._optim.programs import Part, traced, zeros_for
 from gradgrad._optim.sparsity import Contraction, Sparsity, find_sparsity
-
-# A block of this many numbers stays near the processor. Fewer rows make slow matrix products.
-_BLOCK_NUMBERS, _FEWEST_ROWS, _MOST_NUMBERS = 1 << 18, 256, 1 << 24
-
-
-def block_rows(columns: int) -> int:
-    return max(_BLOCK_NUMBERS // columns, min(_FEWEST_ROWS, _MOST_NUMBERS // columns), 1)
 
 
 def _even(count: int, most: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradgrad._ir.location import user_location
 from gradgrad._torch.dispatch import has_memory
-from gradgrad._torch.lists import copy_each
+from gradgrad._torch.lists import concatenated, copy_each
 
 
 class Weights:
@@ -27,7 +27,8 @@ class Weights:
         self._pieces = [piece.view(p.shape) for piece, p in zip(pieces, parameters, strict=True)]
 
     def read(self) -> Tensor:
-        return self.joined([p.detach() for p in self.parameters])
+        with torch.no_grad():
+            return self.joined(self.parameters)
 
     def write(self, vector: Tensor) -> None:
         self._buffer.copy_(vector)
@@ -40,9 +41,8 @@ class Weights:
             torch.zeros_like(piece) if t is None else t.to_dense() if t.is_sparse else t
             for t, piece in zip(tensors, self._pieces, strict=True)
         ]
-        with torch.no_grad():
-            copy_each(self._pieces, dense)
-        return self._buffer.clone()
+        vector = concatenated(dense)
+        return vector.detach() if vector.requires_grad else vector
 
 
 def trained(parameters: Sequence[Tensor]) -> list[Tensor]:

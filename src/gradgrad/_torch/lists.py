@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gradgrad._torch.names import private
@@ -13,3 +14,11 @@ def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 copy_each = private("torch", "_foreach_copy_", _copy_in_turn)
+_flatten = private(
+    "torch._C._nn", "flatten_dense_tensors", lambda xs: torch.cat([x.flatten() for x in xs])
+)
+
+
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    """A new vector of all their entries. PyTorch would give a view of a single tensor."""
+    return _flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
