@@ -181,6 +181,7 @@ def plot(curves, path):
             style = "-" if method in OURS else "--"
             axes.loglog(seconds, errors, style, color=f"C{index}", label=method)
         axes.set(title=name, xlabel="CPU seconds on one thread", xlim=(0.5, None))
+        axes.minorticks_off()
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("relative L2 error")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)

@@ -119,6 +119,9 @@ class Setting:
     def labelled(self):
         return self.model(self.points.as_subclass(Labelled)).sin()
 
+    def wrapped(self):
+        return Labelled(self.model(self.points)).sin()
+
     def scanned(self):
         def step(state, _):
             return state + 0.1 * self.model(state), None
@@ -179,6 +182,7 @@ APART = {
     "logged": 1,
 }
 OTHERS = [
+    "wrapped",
     "centred",
     "neighbours",
     "repeated",

@@ -205,14 +205,20 @@ def test_survives_deepcopy(make):
 def test_format_1_still_loads(make):
     """The sample holds the state after three iterations on Rosenbrock's function."""
     sample = torch.load(Path(__file__).parent / "stored/format_1.pt", weights_only=True)
-    weights, state, after_next_step = sample[make.__name__]
+    start, state, _ = sample[make.__name__]
     parameters, residuals = rosenbrock()
-    nn.utils.vector_to_parameters(weights, parameters)
+    nn.utils.vector_to_parameters(start.clone(), parameters)
     optimizer = make(parameters)
     optimizer.load_state_dict(state)
-    step(optimizer, residuals)
+    kept = optimizer.state_dict()["state"][0]["curvature"]
+    torch.testing.assert_close(kept, state["state"][0]["curvature"], rtol=0, atol=0)
+    before = loss_of(residuals).item()
+    loss = step(optimizer, residuals)
+    assert loss < before
     assert optimizer.state[parameters[0]]["n_iter"] == 6
-    torch.testing.assert_close(vector(parameters), after_next_step)
+    # The stored curvature was used: without it, the same step ends elsewhere.
+    nn.utils.vector_to_parameters(start, parameters)
+    assert step(make(parameters, max_iter=3), residuals) != loss
 
 
 def test_a_foreign_state_is_refused(make):

@@ -84,6 +84,7 @@ def test_a_closure_that_omits_a_part_is_refused(make):
     assert [p.grad for p in parameters] == [None, None]
 
 
+@pytest.mark.sweep
 @each_method
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.filterwarnings("ignore")

@@ -78,8 +78,13 @@ class Residuals:
         if not self._is_recordable:
             return Eager(self._function, evaluate(self._function), self._weights)
         shadow = Shadow(self._weights.parameters, _cache.parent())
-        with shadow.following():
+        outputs = None
+        # `Subclass(tensor)` fails under any dispatch mode. An error of the user's comes again.
+        with suppress(RuntimeError), shadow.following():
             outputs = evaluate(self._function)
+        if outputs is None:
+            self._is_recordable = False
+            return self.linearised()
         compiled, is_opaque = None, _has_custom_backward(outputs)
         # Whatever fails here is done again by autograd, which raises if the fault is the user's.
         with suppress(Exception):
