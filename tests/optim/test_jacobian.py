@@ -12,6 +12,7 @@ from tests.optim.cases import APART, OTHERS, Setting, differences, network
 def assert_right(residuals, parameters):
     found = gg.weight_jacobian(residuals, parameters)
     torch.testing.assert_close(found, differences(residuals, parameters), rtol=1e-6, atol=1e-8)
+    assert type(found) is torch.Tensor
     return found
 
 

@@ -42,7 +42,9 @@ class Weights:
             for t, piece in zip(tensors, self._pieces, strict=True)
         ]
         vector = concatenated(dense)
-        return vector.detach() if vector.requires_grad else vector
+        # A gradient takes on the subclass of the tensors that it passed through.
+        plain = type(vector) is Tensor and not vector.requires_grad
+        return vector if plain else vector.as_subclass(Tensor).detach()
 
 
 def trained(parameters: Sequence[Tensor]) -> list[Tensor]:
