@@ -51,7 +51,7 @@ def test_a_stall_ends_when_the_problem_changes(make):
         solve(optimizer, lambda: [x - target])
         assert x.item() == pytest.approx(mean, abs=1e-7)
         assert optimizer.stall.kind in ("converged", "precision")
-        target += 10
+        target.add_(10)
 
 
 def test_backs_away_from_nan(make):
