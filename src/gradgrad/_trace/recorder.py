@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradgrad._ir.graph import Node, Value
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
+from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
 from gradgrad._torch.standins import (
     Layout,
@@ -139,6 +140,11 @@ class Recorder(RecordingMode):
         if op in REWRITES and (result := REWRITES[op](self, *args, **kwargs)) is not NotImplemented:
             return result
         about = schema(op)
+        if about.returned and about.returned[0] and isinstance(args[0], int | float | complex):
+            # A view of a Python number, such as the conjugate of the `1j` that a product saved.
+            with without_dispatch_modes():
+                number = as_tensor(op(*args, **kwargs)).resolve_conj()
+            return self.adopt(number)
         if torch.is_inference_mode_enabled() and is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -244,6 +250,9 @@ class Recorder(RecordingMode):
             a == b for a, b in zip(new.layout.sizes, layout.sizes, strict=True)
         ):
             self.refuse(Untraceable("writes a result into a tensor of another shape"))
+        steps = zip(layout.sizes, layout.strides, strict=True)
+        if any(type(step) is int and step == 0 and size != 1 for size, step in steps):
+            self.refuse(Untraceable("writes into an expanded tensor, whose entries share memory"))
         if new.layout.dtype != layout.dtype:
             if not torch.can_cast(new.layout.dtype, layout.dtype):
                 self.refuse(Untraceable("writes a result into a tensor of a narrower kind"))
