@@ -4,19 +4,36 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.devices import mock
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where tests that take `device` run")
+    parser.addoption(
+        "--device", default="cpu", help="for tests that take `device`: cuda, mock, ..."
+    )
 
 
 def pytest_configure(config):
     # Workers that each spin up every core slow one another many times over.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
-        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    config.addinivalue_line("markers", "on_device: takes `device`; set by itself")
+    config.addinivalue_line("filterwarnings", "error:gradgrad could not compile with Inductor")
+    # Tolerances are those of float32, and cuDNN would round to TF32's ten bits.
+    torch.backends.cudnn.allow_tf32 = False
+    if config.getoption("--device") == "mock":
+        if not mock.POSSIBLE:
+            raise pytest.UsageError(mock.NEEDS)
+        mock.install()
+
+
+def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker("on_device")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,7 +51,33 @@ def seed():
 
 @pytest.fixture
 def device(request):
-    chosen = torch.device(request.config.getoption("--device"))
+    name = request.config.getoption("--device")
+    if name == "mock" and "interpreted_triton" not in request.fixturenames:
+        request.getfixturevalue("without_inductor")  # The mock can launch no Triton kernel.
+    chosen = torch.device("cuda" if name == "mock" else name)
     if chosen.type == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
-    return chosen
+    return torch.empty(0, device=chosen).device
+
+
+@pytest.fixture
+def cuda(device):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda or --device mock")
+    return device
+
+
+@pytest.fixture
+def two_gpus(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs, or --device mock")
+    return torch.device("cuda:0"), torch.device("cuda:1")
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """PyTorch's own kernels stand in for Inductor's, which take seconds to make."""
+    monkeypatch.setattr(
+        "gradgrad._backend.inductor.compile_with_inductor",
+        lambda function, *_: (lambda sizes: True, function),
+    )

@@ -15,6 +15,6 @@ def build(graph: Graph, backend: str, cuda_graphs: bool = False) -> Program:
         from gradgrad._backend.cpu.native import native_program
 
         return native_program(graph)
-    from gradgrad._backend.inductor import Inductor
+    from gradgrad._backend.inductor import inductor_program
 
-    return Inductor(graph, cuda_graphs)
+    return inductor_program(graph, cuda_graphs)

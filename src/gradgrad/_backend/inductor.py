@@ -1,123 +1,154 @@
 """The back end that hands a graph to Inductor, PyTorch's own compiler."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from textwrap import indent
 
-import sympy
 import torch
 from torch import Tensor
 
+from gradgrad._backend.cuda_graphs import Captured
+from gradgrad._backend.hoist import hoist
 from gradgrad._backend.loops import run_loop
+from gradgrad._backend.pieces import Pieces
+from gradgrad._backend.placement import devices_of, host_first, obstacle, with_scalars_sent
+from gradgrad._backend.program import Program
+from gradgrad._backend.prune import first_data_size
 from gradgrad._backend.replay import Replay
 from gradgrad._backend.source import Source
+from gradgrad._backend.split import Split
 from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._torch.inductor import Run, compile_with_inductor
 
+# Inductor may assume more about the sizes than the trace did. Each new version takes seconds.
+_MOST_VERSIONS = 8
 
-class Inductor:
-    """Stretches of nodes are compiled for all sizes at once. A loop runs its body from Python.
 
-    Nodes whose sizes depend on data, and all that follow them, are left to PyTorch's kernels.
-    """
+def inductor_program(graph: Graph, cuda_graphs: bool = False) -> Program:
+    """Runs of nodes are compiled for all sizes at once. A loop runs its body from Python."""
+    if any("as_strided" in str(node.op) for node in graph.nodes):
+        reason = "no CUDA graph, as " * cuda_graphs + "as_strided needs PyTorch's own layouts"
+        return _Headed(reason, Replay(graph))
+    if cut := first_data_size(graph):
+        return Split(graph, cut, partial(inductor_program, cuda_graphs=cuda_graphs))
+    graph = hoist(with_scalars_sent(graph))
+    on_cuda = any(device.type == "cuda" for node in graph.nodes for device in devices_of(node))
+    if not on_cuda:
+        return _compiled(graph, on_cuda)
+    graph = host_first(graph)
+    if not cuda_graphs:
+        return _compiled(graph, on_cuda)
+    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), _captured)
 
-    def __init__(self, graph: Graph, cuda_graphs: bool = False) -> None:
-        self._graph = graph
-        self._pieces: list[tuple[Graph, Run]] = []
-        self._account: list[str] = []
-        stretches = list(_stretches(graph))
-        for index, (kind, nodes) in enumerate(stretches):
-            later = [node for _, rest in stretches[index + 1 :] for node in rest]
-            piece = _piece(graph, nodes, later)
-            if kind == "loop":
-                run: Run = _Looping(piece)
-                self._account.append(f"a loop over {len(nodes[0].op.body.nodes)} operators")
-            elif kind == "kernels":
-                run = Replay(piece)
-                self._account.append(f"{len(nodes)} calls to PyTorch's kernels")
-            else:
-                # Each replay of a CUDA graph writes to the same memory, so it must be all there is.
-                run = _Compiled(piece, cuda_graphs and len(stretches) == 1)
-                self._account.append(f"{len(nodes)} operators, compiled")
-            self._pieces.append((piece, run))
+
+def _captured(piece: Graph, place: torch.device | str) -> Program:
+    program = _compiled(piece, on_cuda=True)
+    if isinstance(place, str):
+        return _Headed(f"no CUDA graph, as {place}", program)
+    # A capture that launches nothing is refused, and a view would come out of it as a copy.
+    if all(getattr(node.op, "is_view", False) for node in piece.nodes):
+        return program
+    return Captured(program, place)
+
+
+def _compiled(graph: Graph, on_cuda: bool) -> Program:
+    def kind(node: Node) -> Node | bool:
+        """A loop is a piece by itself. For other nodes: whether Inductor gets them."""
+        if isinstance(node.op, Loop):
+            return node
+        # Inductor cannot take a generator, may drop a check, and needs a C++ compiler for the CPU.
+        on_host = on_cuda and any(device.type == "cpu" for device in devices_of(node))
+        return any(node.results) and node.kwargs.get("generator") is None and not on_host
+
+    def build(piece: Graph, kind: Node | bool) -> Program:
+        if isinstance(kind, Node):
+            return _Looping(piece, inductor_program(replace(kind.op.body, sizes=piece.sizes)))
+        is_work = not all(getattr(node.op, "is_view", False) for node in piece.nodes)
+        return _Compiled(piece) if kind and is_work else Replay(piece)
+
+    return Pieces(graph, kind, build)
+
+
+class _Headed:
+    """`program`, with a line to explain it."""
+
+    def __init__(self, heading: str, program: Program) -> None:
+        self._heading, self._program = heading, program
 
     def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
-        graph = self._graph
-        tensors = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
-        for piece, run in self._pieces:
-            results = run([tensors[value] for value in piece.inputs], sizes)
-            tensors.update(zip(piece.outputs, results, strict=True))
-        return [tensors[value] for value in graph.outputs]
+        return self._program(inputs, sizes)
 
     def explain(self, sizes: tuple[int, ...]) -> str:
-        return "\n".join(["Inductor:", *(f"  {line}" for line in self._account)])
-
-
-def _stretches(graph: Graph) -> Iterator[tuple[str, list[Node]]]:
-    nodes: list[Node] = []
-    for index, node in enumerate(graph.nodes):
-        shapes = [size for value in node.results if value for size in value.shape]
-        unknown = any(
-            isinstance(size, sympy.Basic) and not size.free_symbols <= graph.sizes.keys()
-            for size in shapes
-        )
-        # Inductor cannot take a generator, and may drop a check.
-        aside = not node.results or node.kwargs.get("generator") is not None
-        if not (unknown or aside or isinstance(node.op, Loop)):
-            nodes.append(node)
-            continue
-        if nodes:
-            yield "compiled", nodes
-            nodes = []
-        if unknown:
-            yield "kernels", graph.nodes[index:]
-            return
-        yield "kernels" if aside else "loop", [node]
-    if nodes:
-        yield "compiled", nodes
-
-
-def _piece(graph: Graph, nodes: list[Node], later: list[Node]) -> Graph:
-    made = dict.fromkeys(value for node in nodes for value in node.results if value)
-    read = dict.fromkeys(value for node in nodes for value in node.reads() if value not in made)
-    wanted = {*graph.outputs, *(value for node in later for value in node.reads())}
-    return Graph(list(read), nodes, [value for value in made if value in wanted], graph.sizes)
+        return f"{self._heading}:\n{indent(self._program.explain(sizes), '  ')}"
 
 
 class _Compiled:
-    def __init__(self, piece: Graph, cuda_graphs: bool) -> None:
-        self._piece, self._cuda_graphs = piece, cuda_graphs
-        self._replay = Replay(piece)
+    def __init__(self, piece: Graph) -> None:
+        self._piece, self._replay = piece, Replay(piece)
         self._versions: list[tuple[Callable[..., bool], Run]] = []
+        self._chosen: tuple[tuple[int, ...] | None, Run] = None, self._replay
+        self._failure: str | None = None
 
     def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
-        packed = [tensor.contiguous() for tensor in inputs]
-        run = next((run for fits, run in self._versions if fits(sizes)), None)
-        if run is None:
-            # Inductor may assume more about the sizes than the trace did.
-            layouts = _evaluator(self._piece, self._piece.inputs)
-            fits, run = compile_with_inductor(
-                self._replay, self._piece.inputs, layouts, sizes, self._cuda_graphs
+        if any(tensor.layout is not torch.strided for tensor in inputs):
+            return self._replay(inputs, sizes)
+        last, run = self._chosen
+        if sizes != last:
+            run = self._version(sizes)
+            self._chosen = sizes, run
+        return run([tensor.contiguous() for tensor in inputs], sizes)
+
+    def _version(self, sizes: tuple[int, ...]) -> Run:
+        if run := next((run for fits, run in self._versions if fits(sizes)), None):
+            return run
+        if self._failure or 0 in sizes or len(self._versions) >= _MOST_VERSIONS:
+            return self._replay
+        inputs = self._piece.inputs
+        try:
+            version = compile_with_inductor(
+                self._replay, inputs, _evaluator(self._piece, inputs), sizes
             )
-            self._versions.append((fits, run))
-        return run(packed, sizes)
+        except Exception as error:
+            self._failure = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+            warnings.warn(
+                f"gradgrad could not compile with Inductor ({self._failure}), and runs PyTorch's "
+                "kernels instead. The results are the same.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return self._replay
+        self._versions.append(version)
+        return version[1]
+
+    def explain(self, sizes: tuple[int, ...]) -> str:
+        if self._failure:
+            return f"{self._replay.explain(sizes)}, as Inductor failed ({self._failure})"
+        return f"Inductor: {len(self._piece.nodes)} operators, compiled"
 
 
 class _Looping:
-    def __init__(self, piece: Graph) -> None:
+    def __init__(self, piece: Graph, body: Program) -> None:
         (node,) = piece.nodes
-        self._piece, self._node = piece, node
-        self._body = Inductor(replace(node.op.body, sizes=piece.sizes))
+        self._piece, self._node, self._body = piece, node, body
         self._y_shapes = _evaluator(piece, [y for y in node.results[len(node.args[0]) :] if y])
         self._length = _evaluator(piece, [Value((node.args[3],), torch.int64, torch.device("cpu"))])
 
     def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
         node, tensors = self._node, dict(zip(self._piece.inputs, inputs, strict=True))
         carries, xs, shared = ([tensors[value] for value in group] for group in node.args[:3])
+        if not node.op.recompute:
+            # Otherwise the body would pack them again at every step.
+            xs, shared = ([x if x.is_sparse else x.contiguous() for x in y] for y in (xs, shared))
         ((length,),) = self._length(sizes)
         shapes = self._y_shapes(sizes)
         results = run_loop(node.op, self._body, sizes, shapes, carries, xs, shared, length)
         made = dict(zip(node.results, results, strict=True))
         return [made[value] for value in self._piece.outputs]
+
+    def explain(self, sizes: tuple[int, ...]) -> str:
+        return f"a loop, with at each step:\n{indent(self._body.explain(sizes), '  ')}"
 
 
 def _evaluator(graph: Graph, values: Sequence[Value]) -> Callable[..., list[tuple[int, ...]]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._diagnose.derivatives import curve_through
 from gradgrad._diagnose.differences import Verdict, every_mix, judge
+from gradgrad._effects.generators import seeded
 
 ORDER = 3
 
@@ -36,8 +37,9 @@ def _ctc(scores: Tensor) -> Tensor:
     return F.ctc_loss(scores.log_softmax(2), labels, (4, 3), (2, 1))  # type: ignore[arg-type]
 
 
-def _grid_sample(image: Tensor, grid: Tensor) -> Tensor:
-    return F.grid_sample(image, grid.tanh(), align_corners=False)
+def _grid_sample(image: Tensor, grid: Tensor) -> list[Tensor]:
+    # cuDNN takes over only where the corners are aligned.
+    return [F.grid_sample(image, grid.tanh(), align_corners=aligned) for aligned in (False, True)]
 
 
 _SEQUENCE, _IMAGE = (3, 2, 4), (2, 2, 4, 4)
@@ -79,8 +81,7 @@ LAYERS = {
 
 def verdicts(layer: Layer, device: torch.device, mixes: Iterable[str]) -> list[Verdict]:
     """The verdicts on `layer` as things stand here, inside `higher_order()` or not."""
-    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
-        torch.default_generator.manual_seed(0)
+    with seeded(0), warnings.catch_warnings(action="ignore"):
         f = layer.make()
         f = f.to(device) if isinstance(f, nn.Module) else f
         arguments = tuple(torch.randn(shape).to(device) for shape in layer.shapes)

@@ -66,7 +66,14 @@ def curve_through(f: Callable[..., Any], args: tuple[Any, ...], seed: int = 0) -
 
 
 def _in_double(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float64)) if is_inexact(x) else x
+    if not is_inexact(x):
+        return x
+    try:
+        return x.to(torch.promote_types(x.dtype, torch.float64))
+    except TypeError as error:  # As on Apple's GPUs.
+        raise ValueError(
+            f"finite differences need float64, which {x.device} lacks. Check on the CPU."
+        ) from error
 
 
 def _complaint(f: Callable[..., Any], verdict: Verdict) -> str:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from gradgrad._effects.generators import seeded
+
 Scalar = Callable[[Tensor], Tensor]
 Status = Literal["right", "wrong", "not finite", "raises", "no oracle"]
 
@@ -63,15 +65,12 @@ class Curve:
         self.dtypes = [centre.dtype for _, centre, *_ in self._outputs]
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self._generator, dtype=like.dtype).to(like.device)
+        noise = torch.randn(like.shape, generator=self._generator, dtype=like.dtype, device="cpu")
+        return noise.to(like.device)
 
     def _evaluate(self, s: Tensor) -> list[Tensor]:
-        moved = [x + s * (slope + s * bend) for x, slope, bend in self._inputs]
-        devices = [] if s.is_cpu else [s.device]
-        with torch.random.fork_rng(devices, device_type=s.device.type):
-            torch.default_generator.manual_seed(self._seed)
-            if devices:
-                torch.get_device_module(s.device).manual_seed(self._seed)
+        moved = [x + (t := s.to(x.device)) * (slope + t * bend) for x, slope, bend in self._inputs]
+        with seeded(self._seed):
             outputs = [y for y in self._f(*moved) if is_inexact(y)]
         return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in outputs]
 
@@ -81,7 +80,7 @@ class Curve:
             self._evaluate(s), self._outputs, strict=True
         ):
             change = (y.masked_fill(~finite, 0) - centre) / scale
-            total = total + (change * (slope + change * bend)).sum()
+            total = total + (change * (slope + change * bend)).sum().to(s.device)
         return total
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.generators import default_generators
 from gradgrad._torch.buffers import buffer_table
 from gradgrad._torch.draws import DrawTape
 from gradgrad._torch.functorch import tracing
@@ -54,7 +55,7 @@ class Replayed:
                 if replay:
                     generator.set_state(first)
 
-        for generator in _default_generators():
+        for generator in default_generators():
             meet(generator)
         try:
             yield meet
@@ -62,21 +63,6 @@ class Replayed:
             if replay:
                 for generator, state in found.items():
                     generator.set_state(state)
-
-
-class _MpsGenerator:
-    """PyTorch gives no public handle on this generator, only on its state."""
-
-    get_state = staticmethod(torch.mps.get_rng_state)
-    set_state = staticmethod(torch.mps.set_rng_state)
-
-
-def _default_generators() -> list[Any]:
-    generators: list[Any] = [torch.default_generator]
-    for backend in (torch.cuda, torch.xpu):
-        if backend.is_initialized():
-            generators += backend.default_generators
-    return [*generators, _MpsGenerator] if torch.backends.mps.is_available() else generators
 
 
 class _LooseState(TorchFunctionMode):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradgrad._autodiff.rerooting import RefuseRerooting
@@ -27,7 +28,13 @@ def evaluate_moved(loss: Callable[[], Any], at: Tensor | nn.Module, move: Move) 
 
 def _with_tensor_moved(loss: Callable[[], Any], at: Tensor, move: Move) -> Tensor:
     moved = move(0, at)
-    with RefuseRerooting([moved]), Substitution([at], [moved], _unmovable) as substitution:
+    with (
+        # Autograd numbers the nodes of each thread apart, and those numbers tell a missed read from
+        # an earlier one. So an inner derivative must not run on a device's own thread.
+        torch.autograd.set_multithreading_enabled(False),
+        RefuseRerooting([moved]),
+        Substitution([at], [moved], _unmovable) as substitution,
+    ):
         value = _scalar(loss())
     substitution.refuse_missed_reads(value, history=False)
     if not substitution.was_read:

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from gradgrad._torch.untraced import untraced
 
 Run = Callable[[Sequence[Tensor], tuple[int, ...]], Sequence[Tensor]]
 
@@ -20,7 +23,6 @@ def compile_with_inductor(
     inputs: Sequence[Any],
     shapes: Callable[..., list[tuple[int, ...]]],
     sizes: tuple[int, ...],
-    cuda_graphs: bool,
 ) -> tuple[Callable[..., bool], Run]:
     """`function`, compiled for row-major tensors, and a test of the sizes that it serves.
 
@@ -39,7 +41,8 @@ def compile_with_inductor(
     def flat(*args: Any) -> Sequence[Tensor]:
         return list(function(args[count:], args[:count]))
 
-    with torch.inference_mode(False), torch.no_grad():
+    # Inductor keeps its state in globals. `torch.compile` holds the same lock.
+    with compile_lock, untraced(), torch.inference_mode(False), torch.no_grad():
         with mode:
             examples = [
                 torch.empty(shape, dtype=value.dtype, device=value.device)
@@ -47,7 +50,7 @@ def compile_with_inductor(
             ]
         module = make_fx(flat, tracing_mode="symbolic")(*symbolic, *examples)
         # PyTorch's own random kernels give the same draws as the other back ends.
-        options = {"triton.cudagraphs": cuda_graphs, "fallback_random": True}
+        options = {"triton.cudagraphs": False, "fallback_random": True}
         with tracing(TracingContext(mode)):
             compiled: Any = compile_fx(module, [*symbolic, *examples], config_patches=options)
     assumed = env.produce_guards_expression(symbolic, ignore_static=False)
@@ -56,9 +59,6 @@ def compile_with_inductor(
         return assumed is None or env.evaluate_guards_expression(assumed, sizes)
 
     def run(tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
-        if not cuda_graphs:
-            return compiled(*sizes, *tensors)
-        torch.compiler.cudagraph_mark_step_begin()
-        return [result.clone() for result in compiled(*sizes, *tensors)]
+        return compiled(*sizes, *tensors)
 
     return fits, run

@@ -1,5 +1,6 @@
 """GRU, LSTM and RNN: each cell in plain operations, and each layer as a scan over its cell."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -7,11 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradgrad._autodiff.mode import is_active
+from gradgrad._autodiff.patches import patch
 from gradgrad._autodiff.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
+from gradgrad._torch.functorch import tracing
 from gradgrad._torch.interception import function_mode_count, without_function_modes
+from gradgrad._torch.untraced import untraced
 from gradgrad._twins.precision import cast
 from gradgrad._twins.recurrent_packing import Packing
 
@@ -92,20 +97,38 @@ def _cell(
         return NotImplemented
     new = kind.update(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
     if autocast_dtype(input) is not None:
-        blanks = [weight if weight is None else _blank(weight) for weight in weights[:4]]
-        new = _cast(new, kind.cell_kernel(_blank(input, 0), _blank_state(hx, 0), *blanks))
+        blanks = [weight if weight is None else _Blank(weight) for weight in weights[:4]]
+        new = _cast(new, _sample(kind.cell_kernel, _Blank(input, 0), _blank_state(hx, 0), *blanks))
     return new[0] if isinstance(hx, Tensor) else tuple(new)
 
 
-def _blank(like: Tensor, *single_axes: int) -> Tensor:
-    """Under autocast each vendor's kernel picks its own dtypes, so we ask it on one blank step."""
-    shape = [1 if axis in single_axes else size for axis, size in enumerate(like.shape)]
-    return torch.zeros(shape, dtype=like.dtype, device=like.device)
+class _Blank:
+    """A tensor of zeros like `like`, not yet made, with one entry along each of `single_axes`."""
+
+    def __init__(self, like: Tensor, *single_axes: int) -> None:
+        self.shape = [1 if axis in single_axes else int(n) for axis, n in enumerate(like.shape)]
+        self.dtype, self.device = like.dtype, like.device
 
 
-def _blank_state(hx: Tensor | Tensors, *single_axes: int) -> Tensor | Tensors:
-    blanks = [_blank(part, *single_axes) for part in _as_list(hx)]
+def _blank_state(hx: Tensor | Tensors, *single_axes: int) -> Any:
+    blanks = [_Blank(part, *single_axes) for part in _as_list(hx)]
     return blanks[0] if isinstance(hx, Tensor) else blanks
+
+
+def _sample(kernel: Callable[..., Any], *args: Any) -> Any:
+    """Under autocast each vendor's kernel picks its own dtypes, so we ask it on one blank step.
+
+    It runs for real even in a trace, since CUDA's fused cells cannot run on tensors without data.
+    """
+
+    def made(item: Any) -> Any:
+        if isinstance(item, _Blank):
+            return torch.zeros(item.shape, dtype=item.dtype, device=item.device)
+        return [*map(made, item)] if isinstance(item, list) else item
+
+    with untraced(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+        return kernel(*map(made, args))
 
 
 def _direction(
@@ -196,7 +219,7 @@ class _Stack(NamedTuple):
         return [inputs, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
 
     def blank(self) -> "_Stack":
-        params = [_blank(weight) for weight in self.params]
+        params: Any = [_Blank(weight) for weight in self.params]
         return self._replace(hx=_blank_state(self.hx, 1), params=params, dropout=0.0)
 
 
@@ -208,7 +231,9 @@ def _padded(kind: _Kind, stack: _Stack, input: Tensor, batch_first: bool) -> Any
         return NotImplemented
     results = stack.run(kind, inputs, [], F.dropout)
     if autocast_dtype(input) is not None:
-        results = _cast(results, kind.layer_kernel(_blank(input, 0, 1), *stack.blank(), False))
+        results = _cast(
+            results, _sample(kind.layer_kernel, _Blank(input, 0, 1), *stack.blank(), False)
+        )
     output, *final = results
     return output.transpose(0, 1) if batch_first else output, *final
 
@@ -226,8 +251,11 @@ def _packed(kind: _Kind, stack: _Stack, data: Tensor, batch_sizes: Tensor) -> An
 
     results = stack.run(kind, inputs, [packing.live[..., None]], drop)
     if autocast_dtype(data) is not None:
-        one_step = torch.ones(1, dtype=torch.int64, device="cpu")
-        results = _cast(results, kind.layer_kernel(_blank(data, 0), one_step, *stack.blank()))
+
+        def one_step(data: Tensor, *rest: Any) -> Any:
+            return kind.layer_kernel(data, torch.ones(1, dtype=torch.int64, device="cpu"), *rest)
+
+        results = _cast(results, _sample(one_step, _Blank(data, 0), *stack.blank()))
     output, *final = results
     return packing.pack(output), *final
 
@@ -249,6 +277,18 @@ def _layer(kind: _Kind, *args: Any, **kwargs: Any) -> Any:
     return (_packed if packed else _padded)(kind, stack, **named)
 
 
+def _only_own_weights(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBase], None]:
+    """cuDNN's layout needs the weights' addresses. Traced and swapped-in weights may have none."""
+
+    def flatten_parameters(module: nn.RNNBase) -> None:
+        swapped = any(not isinstance(weight, nn.Parameter) for weight in module.parameters())
+        if not (tracing() or (swapped and is_active())):
+            flatten(module)
+
+    return flatten_parameters
+
+
+patch(nn.RNNBase, "flatten_parameters", _only_own_weights)
 for _kind in _KINDS:
     twin_of(_kind.layer_kernel)(partial(_layer, _kind))
     twin_of(_kind.cell_kernel)(partial(_cell, _kind))

@@ -1,0 +1,78 @@
+"""The race on a GPU. Contenders compile side by side, each from an empty cache, then take turns."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Lock
+
+from benchmarks import gpu_steps, reference, worker
+from benchmarks.contenders import CONTENDERS
+from benchmarks.race import Race
+from benchmarks.rewritten import REWRITTEN
+from benchmarks.worker import Failure, Worker
+
+# Title: the builder in `gpu_steps`, and its form for a workload, or None if it sits that one out.
+COLUMNS = {
+    "eager": ("eager", lambda name: ""),
+    "eager in a CUDA graph": ("eager", lambda name: "graph"),
+    "torch.compile + func": ("functional", lambda name: CONTENDERS["func"].forms(name)[0]),
+    "gradgrad": ("gradgrad", lambda name: "no graphs"),
+    "gradgrad, graphs": ("gradgrad", lambda name: "graphs"),
+    "gradgrad, graphs, operators": (
+        "gradgrad",
+        lambda name: "operators" if name in REWRITTEN else None,
+    ),
+}
+
+
+class GpuRace(Race):
+    _starting = Lock()
+
+    def worker(self):
+        # Started together, workers would inherit each other's pipes.
+        with self._starting:
+            return Worker(os.cpu_count(), self.options.limit, stock_malloc=True)
+
+    def __call__(self, names, wait_for_quiet):
+        """For each workload, an entry for each contender. All stay in memory until timed."""
+        results = {name: {} for name in names}
+        with ExitStack() as stack, ThreadPoolExecutor(self.options.jobs) as pool:
+            right = {name: pool.submit(self._reference, name) for name in names}
+            pending = {name: [] for name in names}
+            # The slowest to compile start first.
+            for title, (builder, form_of) in reversed(COLUMNS.items()):
+                for name in names:
+                    if title in self.options.columns and (form := form_of(name)) is not None:
+                        entry = results[name][title] = {}
+                        job = f"benchmarks.gpu_steps:{builder}", name, form
+                        ready = pool.submit(self._ready, stack, job, entry, right[name])
+                        pending[name].append((entry, ready))
+            running = [
+                [(entry, ready.result()) for entry, ready in entries if ready.result()]
+                for entries in pending.values()
+            ]
+            wait_for_quiet()
+            for name, contenders in zip(names, running, strict=True):
+                self.progress(f"{name}: timing")
+                self.time(contenders)
+        return results
+
+    def _reference(self, name):
+        with self.worker() as process:
+            return process.call(gpu_steps.float64_gradients, name)
+
+    def _ready(self, stack, job, entry, right):
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        process = stack.enter_context(self.worker())
+        try:
+            gradients, entry["first"] = process.call(worker.prepare, *job, cache)
+            entry["error"] = reference.error(gradients, right.result())
+            if not entry["error"] <= reference.TOLERANCE:
+                raise Failure(f"wrong gradients, off by {entry['error']:.2g}")
+        except Failure as failure:
+            entry["failure"] = str(failure)
+            process.__exit__()
+        self.progress(f"{job[1]}: {job[0].partition(':')[2]} {job[2]}: {entry}")
+        return None if "failure" in entry else process

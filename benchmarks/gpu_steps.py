@@ -1,0 +1,109 @@
+"""One training step on CUDA, as each contender takes it. A step ends when the GPU has finished."""
+
+import os
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks import reference
+from benchmarks.peers import pure, with_inductor
+from benchmarks.rewritten import REWRITTEN
+from benchmarks.steps import Step
+
+_WARM_UP = 5  # Every contender that records a CUDA graph has done so by then.
+
+
+def _workload(name):
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # All contenders compute in float32.
+    with torch.device("cuda"):
+        return reference.make(name)
+
+
+@contextmanager
+def _twice_differentiable(model):
+    """PyTorch alone has no second derivative of fused attention, or of cuDNN's recurrent layers."""
+    recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules())
+    with sdpa_kernel(SDPBackend.MATH):
+        with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+            yield
+
+
+def _arrays(tensors):
+    return [tensor.detach().cpu().numpy() for tensor in tensors]
+
+
+def _weight_gradients(model):
+    return _arrays(torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters())
+
+
+def _step(run, gradients, reset=lambda: None):
+    def finished():
+        result = run()
+        torch.cuda.synchronize()
+        return result
+
+    for _ in range(_WARM_UP):
+        reset()
+        finished()
+    return Step(finished, gradients, reset)
+
+
+def float64_gradients(name):
+    model, loss, args = _workload(name)
+    with _twice_differentiable(model.double()):
+        loss(*(x.double() if x.is_floating_point() else x for x in args)).backward()
+    return _weight_gradients(model)
+
+
+def eager(name, _, form, cache):
+    model, loss, args = _workload(name)
+    # With no second derivative to take, this one can keep cuDNN.
+    needs_care = name != "adversarial_text"
+
+    def run():
+        with _twice_differentiable(model) if needs_care else nullcontext():
+            loss(*args).backward()
+
+    if form != "graph":
+        return _step(run, lambda _: _weight_gradients(model), model.zero_grad)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        _step(run, None, model.zero_grad)
+    model.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        run()
+    return _step(graph.replay, lambda _: _weight_gradients(model))
+
+
+def functional(name, _, form, cache):
+    """`torch.compile` over `torch.func`, with CUDA graphs."""
+    with_inductor.use_cache(cache)
+    model, _, args = _workload(name)
+    loss = pure.form_of(name, with_inductor.OPTIONS[form])
+    weights = {key: w.detach() for key, w in model.named_parameters()}
+    makers = {
+        key: partial(getattr(torch, key), device="cuda") for key in ("eye", "linspace", "zeros")
+    }
+    library = SimpleNamespace(**vars(with_inductor.LIB) | makers)
+
+    @torch.compile(fullgraph=True, dynamic=False, mode="reduce-overhead")
+    def compiled(weights, args):
+        return torch.func.grad_and_value(lambda w: loss(library, w, *args))(weights)
+
+    return _step(lambda: compiled(weights, args), lambda result: _arrays(result[0].values()))
+
+
+def gradgrad(name, _, form, cache):
+    import gradgrad as gg
+
+    with_inductor.use_cache(cache)
+    os.environ["GRADGRAD_CACHE_DIR"] = str(cache)
+    workload = model, loss, args = _workload(name)
+    loss = REWRITTEN[name](workload) if form == "operators" else loss
+    compiled = gg.compile(loss, strict=True, cuda_graphs=form != "no graphs")
+    return _step(
+        lambda: compiled(*args).backward(), lambda _: _weight_gradients(model), model.zero_grad
+    )

@@ -1,0 +1,177 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import gradgrad as gg
+from gradgrad._backend import cuda_graphs
+from gradgrad._diagnose.audit import LAYERS
+from tests.devices import mock
+from tests.devices.helpers import assert_steps_as_eager, penalty
+from tests.oracles import tanh_network
+
+graphed = partial(gg.compile, cuda_graphs=True, strict=True)
+
+
+@pytest.fixture
+def replays(cuda, monkeypatch):
+    """Grows by one graph with each replay."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (seen.append(g), replay(g)))
+    return seen
+
+
+@pytest.fixture
+def batches(cuda):
+    def make(*shape, count=6):
+        return [(torch.randn(shape, dtype=torch.float64, device=cuda),) for _ in range(count)]
+
+    return make
+
+
+def test_a_step_is_one_graph(cuda, batches, replays):
+    model = tanh_network(2, 5, 1, device=cuda)
+    compiled = graphed(loss := partial(penalty, model))
+    assert_steps_as_eager(compiled, loss, batches(7, 2), model.parameters())
+    assert len(replays) >= 3
+    assert len(set(replays)) == 1
+    assert "one CUDA graph" in compiled.explain(*batches(7, 2)[0])
+
+
+def test_a_loop_is_inside_the_graph(cuda, batches, replays):
+    model = nn.GRU(3, 4).to(cuda, torch.float64)
+    compiled = graphed(loss := partial(penalty, model))
+    assert_steps_as_eager(compiled, loss, batches(5, 2, 3), model.parameters())
+    assert len(set(replays)) == 1
+    assert "no CUDA graph" not in compiled.explain(*batches(5, 2, 3)[0])
+
+
+def test_a_mask_has_a_graph_on_each_side(cuda, batches, replays):
+    model = tanh_network(2, 5, 1, device=cuda)
+
+    def loss(x):
+        return model(x[x[:, 0] > 0]).square().sum()
+
+    signs = torch.tensor([1, -1, 1, 1, -1, 1, -1], device=cuda)[:, None]
+    same = [(x.abs() * signs,) for (x,) in batches(7, 2)]
+    none, one = -same[0][0].abs(), same[0][0].abs() * (torch.arange(7, device=cuda) - 5.5)[:, None]
+    compiled = graphed(loss)
+    assert_steps_as_eager(compiled, loss, [*same, (none,), (one,), *same], model.parameters())
+    assert len(set(replays)) >= 2
+    assert "depends on data" in compiled.explain(none)
+
+
+def test_a_cpu_scalar_is_read_on_every_step(cuda, batches, replays):
+    model, scale = tanh_network(2, 5, 1, device=cuda), torch.tensor(2.0, requires_grad=True)
+
+    def loss(x, weight):
+        return weight.exp() * penalty(lambda x: model(scale * x), x)
+
+    given = [(x, torch.tensor(i / 4)) for i, (x,) in enumerate(batches(7, 2))]
+    assert_steps_as_eager(graphed(loss), loss, given, [scale, *model.parameters()])
+    assert replays
+
+
+def test_a_cpu_scalar_in_a_loop(cuda, batches, replays):
+    w = batches(3, 3)[0][0].requires_grad_()
+
+    def loss(xs, rate):
+        return gg.scan(lambda h, x: ((h @ w + rate * x).tanh(), None), xs[0], xs)[0].sum()
+
+    given = [(x, torch.tensor(i / 4)) for i, (x,) in enumerate(batches(4, 2, 3))]
+    assert_steps_as_eager(graphed(loss), loss, given, [w])
+    assert replays
+
+
+def test_each_replay_draws_anew_and_follows_the_seed(cuda, batches, replays):
+    model = tanh_network(2, 5, 1, device=cuda)
+
+    def loss(x):
+        return penalty(lambda x: model(x + torch.randn_like(x)) * torch.rand_like(x), x)
+
+    assert_steps_as_eager(graphed(loss), loss, batches(9, 2, count=1) * 6, model.parameters())
+    assert replays
+
+
+def test_sizes_that_recur_get_a_graph_each_up_to_a_limit(cuda, batches, replays, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_MOST_CAPTURES", 2)
+    model = tanh_network(2, 5, 1, device=cuda)
+    compiled = graphed(loss := partial(penalty, model))
+    given = [batches(rows, 2)[0] for rows in (6, 7, 8) * 6]
+    assert_steps_as_eager(compiled, loss, given, model.parameters())
+    assert 2 <= len(set(replays)) <= 4
+    accounts = [compiled.explain(*batch) for batch in given[:3]]
+    assert any("other sizes have one already" in account for account in accounts)
+
+
+def test_what_waits_for_the_device_stays_outside(cuda, batches, replays):
+    w = batches(3, 3)[0][0].requires_grad_()
+
+    def loss(x):
+        return torch.linalg.solve(w @ w.T + x.exp().diag(), x.sin()).square().sum()
+
+    compiled = graphed(loss)
+    assert_steps_as_eager(compiled, loss, batches(3), [w])
+    assert replays
+    assert "may wait for the device" in compiled.explain(*batches(3)[0])
+
+
+def test_large_inputs_are_not_copied(cuda, batches, replays, monkeypatch, without_inductor):
+    monkeypatch.setattr(cuda_graphs, "_MOST_BYTES", 100)
+    model = tanh_network(2, 5, 1, device=cuda)
+    compiled = graphed(loss := partial(penalty, model))
+    assert_steps_as_eager(compiled, loss, batches(7, 2), model.parameters())
+    assert not replays
+    assert "each replay would copy" in compiled.explain(*batches(7, 2)[0])
+
+
+def test_a_graph_made_in_inference_mode_serves_outside_it(batches, replays, without_inductor):
+    compiled = graphed(lambda x: x.sin().cumsum(0))
+    for i, (x,) in enumerate(batches(5, count=10)):
+        with torch.inference_mode(i < 5), torch.no_grad():
+            torch.testing.assert_close(compiled(x), x.sin().cumsum(0))
+    assert replays
+
+
+def test_threads_share_a_graph(batches, replays, without_inductor):
+    compiled, xs = graphed(lambda x: x.sin() * 2), [x for (x,) in batches(5, count=60)]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close([*pool.map(compiled, xs)], [x.sin() * 2 for x in xs])
+    assert replays
+
+
+def test_inside_the_callers_own_capture(cuda, batches):
+    if mock.is_installed():
+        pytest.skip("needs real streams")
+    compiled, (x,) = graphed(lambda x: x.sin() * 2), batches(5)[0]
+    for _ in range(5):
+        compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = compiled(x)
+    x.add_(1)
+    graph.replay()
+    torch.testing.assert_close(y, x.sin() * 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kernels", ["PyTorch's", "Inductor's"])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if name not in ("EmbeddingBag", "ctc_loss")]
+)
+def test_a_penalty_through_each_layer(name, kernels, cuda, batches, replays, request):
+    if kernels == "PyTorch's":
+        request.getfixturevalue("without_inductor")
+    elif mock.is_installed():
+        pytest.skip("the mock can launch no Triton kernel")
+    layer, shapes = LAYERS[name].make(), LAYERS[name].shapes
+    w = batches(shapes[0][-1])[0][0].requires_grad_()
+    weights = [*layer.to(cuda, torch.float64).parameters()] if isinstance(layer, nn.Module) else []
+
+    def loss(x, *others):
+        return penalty(lambda x: layer(x * w, *others), x)
+
+    given = [[batches(*shape)[0][0] for shape in shapes] for _ in range(5)]
+    assert_steps_as_eager(graphed(loss), loss, given, [w, *weights])
+    assert replays
