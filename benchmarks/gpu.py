@@ -60,8 +60,8 @@ def start(part, options):
 def table(results, titles, number):
     rows = [["workload", *titles], ["---"] + ["---:"] * len(titles)]
     for name, entries in results.items():
-        cells = [entries.get(title) for title in titles]
-        rows.append([name, *((e and ("none" if "failure" in e else number(e))) or "" for e in cells)])
+        cells = {title: "none" if "failure" in e else number(e) for title, e in entries.items()}
+        rows.append([name, *(cells.get(title, "") for title in titles)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

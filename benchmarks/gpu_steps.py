@@ -27,9 +27,9 @@ def _workload(name):
 def _twice_differentiable(model):
     """PyTorch alone has no second derivative of fused attention, or of cuDNN's recurrent layers."""
     recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules())
-    with sdpa_kernel(SDPBackend.MATH):
-        with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
-            yield
+    cudnn = torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
+    with sdpa_kernel(SDPBackend.MATH), cudnn:
+        yield
 
 
 def _arrays(tensors):

@@ -10,6 +10,9 @@ VECTOR_FUNCTIONS = {
 }
 # SLEEF's forms of these overflow before the functions do.
 SCALAR_FUNCTIONS = ("sinh", "cosh", "asinh", "acosh")
+# LLVM calls these by itself, where a processor has no instruction or a frame is large.
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint", "fmod")
+_SUPPORT = ("memset", "memcpy", "bzero", "__chkstk")
 
 _ITEMSIZES = {"float": 4, "double": 8}
 
@@ -24,8 +27,8 @@ def vector_symbol(name: str, element: str, vector_bytes: int) -> str:
 
 
 def scalar_symbols() -> list[str]:
-    names = (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS)
-    return [scalar_symbol(name, element) for name in names for element in _ITEMSIZES]
+    names = (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS, *_ROUNDINGS)
+    return [*(scalar_symbol(name, element) for name in names for element in _ITEMSIZES), *_SUPPORT]
 
 
 def vector_symbols(vector_bytes: int) -> list[str]:

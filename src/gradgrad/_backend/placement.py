@@ -38,7 +38,7 @@ _LAUNCHES_ONLY = frozenset(
 
 
 def sent(scalar: Tensor, device: torch.device) -> Tensor:
-    """An operator: a CPU scalar on `device`. A fill does not wait for the device, as a copy does."""
+    """An operator: a CPU scalar on `device`. A copy would wait for the device; a fill does not."""
     return torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
 
 

@@ -26,6 +26,15 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def fork(self) -> str:
+        """What starts a team of threads. Intel's OpenMP runtime for Windows lacks GNU's names."""
+        return "__kmpc_fork_call" if self.is_windows else "GOMP_parallel"
+
+    @property
     def vector_bytes(self) -> int:
         return _vector_bytes(self)
 
@@ -51,7 +60,11 @@ def host() -> Target:
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     # A build of PyTorch exports SLEEF for some vector widths and not for others.
     names = vector_symbols(target.vector_bytes)
-    has_library = target.triple.startswith("x86_64") and all(map(symbol, names))
+    # Elsewhere, as on Windows, C does not pass a vector in one register as LLVM would.
+    in_registers = (
+        target.triple.startswith(("x86_64", "aarch64", "arm64")) and not target.is_windows
+    )
+    has_library = in_registers and all(map(symbol, names))
     return replace(target, has_vector_library=has_library, cache_bytes=_own_cache())
 
 
@@ -63,13 +76,17 @@ def _own_cache() -> int:
         return Target.cache_bytes
 
 
+def library_names(platform: str, folder: Path) -> list[str | None]:
+    """Where to look for functions: PyTorch's library in `folder`, OpenMP and the C library."""
+    if platform == "win32":
+        # Windows does not search what a library depends on. ntdll has the probe for large frames.
+        return [*map(str, folder.glob("libiomp5md.dll")), "ucrtbase", "ntdll"]
+    return [*map(str, folder.glob("libtorch_cpu.*")), None]
+
+
 @cache
 def _libraries() -> list[ctypes.CDLL]:
-    """PyTorch's own library, which also resolves its OpenMP runtime, and the C library."""
-    found = []
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        found.append(ctypes.CDLL(str(path)))
-    return [*found, ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)]
+    return [*map(ctypes.CDLL, library_names(sys.platform, Path(torch.__file__).parent / "lib"))]
 
 
 def symbol(name: str) -> int | None:
@@ -82,6 +99,6 @@ def symbol(name: str) -> int | None:
 
 def openmp() -> list[int]:
     """The entry points of PyTorch's own thread pool, or zeros: a second pool would fight it."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    names = (host().fork, "omp_get_thread_num", "omp_get_num_threads")
     addresses = [symbol(name) or 0 for name in names]
     return addresses if all(addresses) else [0] * len(names)

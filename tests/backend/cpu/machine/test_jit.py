@@ -1,3 +1,8 @@
+import ctypes.util
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +12,16 @@ from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.target import Target
 from tests.backend.harness import Compiled
 
-ELF_MACHINES = {"aarch64": 183, "x86_64": 62}
+# How an object file starts, and where it names its processor.
+HEADERS = {
+    "aarch64": (b"\x7fELF", 18, 183),
+    "x86_64": (b"\x7fELF", 18, 62),
+    "arm64": (b"\xcf\xfa\xed\xfe", 4, 12),
+}
 OTHERS = [
     Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+    Target("arm64-apple-darwin23.0.0", "apple-m1", "+neon", True),
+    Target("x86_64-pc-windows-msvc-elf", "x86-64", "+sse2"),
     Target(
         "x86_64-unknown-linux-gnu",
         "skylake-avx512",
@@ -46,8 +58,8 @@ def test_every_kind_of_kernel_compiles_for_other_processors(target, monkeypatch)
         "Repeat",
         "Driver",
     }
-    machine = ELF_MACHINES[target.triple.split("-")[0]]
-    assert all(code[:4] == b"\x7fELF" and code[18] == machine for code in objects.values())
+    magic, place, machine = HEADERS[target.triple.split("-")[0]]
+    assert all(code[:4] == magic and code[place] == machine for code in objects.values())
 
 
 def test_a_fault_in_planning_costs_speed_and_no_more(monkeypatch):
@@ -56,3 +68,44 @@ def test_a_fault_in_planning_costs_speed_and_no_more(monkeypatch):
     with pytest.warns(RuntimeWarning, match="could not make native code") as caught:
         compiled.check().check()
     assert len(caught) == 1
+
+
+def test_a_ban_on_executable_memory_costs_speed_and_no_more(monkeypatch):
+    def refuse():
+        raise OSError(13, "cannot allocate executable memory")
+
+    monkeypatch.setattr(jit.llvm, "check_jit_execution", refuse)
+    monkeypatch.setattr(jit, "_engine", jit._engine.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="executable memory"):
+        Compiled(torch.exp, torch.randn(100)).check()
+
+
+WINDOWS_DRIVER = """
+import ctypes, sys, torch
+from gradgrad._backend import target
+from gradgrad._backend.cpu.assemble import plan
+from tests.backend.cpu.test_native import slope_loss
+from tests.backend.harness import Compiled
+
+runtime = ctypes.CDLL(sys.argv[1])
+names = "__kmpc_fork_call", "omp_get_thread_num", "omp_get_num_threads"
+plan.openmp = lambda: [ctypes.cast(runtime[name], ctypes.c_void_p).value for name in names]
+target.Target.is_windows = True
+torch.set_num_threads(3)
+runtime.omp_set_num_threads(3)
+compiled = Compiled(slope_loss(32), torch.randn(3000, 3))
+assert runtime.__kmpc_global_num_threads(None) == 1
+compiled.check()
+assert runtime.__kmpc_global_num_threads(None) == 3
+"""
+
+
+@pytest.mark.sweep
+def test_the_driver_for_windows_starts_the_threads_of_llvms_runtime(tmp_path, monkeypatch):
+    """LLVM's OpenMP runtime has the entry points of Intel's, which PyTorch ships for Windows."""
+    runtime = ctypes.util.find_library("omp")
+    if sys.platform != "linux" or not runtime:
+        pytest.skip("needs LLVM's libomp on Linux")
+    monkeypatch.setenv("GRADGRAD_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-c", WINDOWS_DRIVER, runtime]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[4])

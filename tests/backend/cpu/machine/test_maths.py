@@ -101,3 +101,11 @@ def test_exp_overflows_and_underflows_where_pytorch_does(dtype):
     torch.testing.assert_close(got, x.exp(), rtol=BOUND * info.eps, atol=info.tiny * info.eps)
     assert got.isinf().any()
     assert got.eq(0).any()
+
+
+@pytest.mark.skipif(
+    not host().triple.startswith(("aarch64", "arm64")) or host().is_windows,
+    reason="needs a 64-bit Arm processor",
+)
+def test_the_vector_library_is_found_on_arm():
+    assert host().has_vector_library

@@ -17,6 +17,8 @@ from gradgrad._backend.target import Target
 HEADER = ("length", "groups", "rows", "tile", "grain", "worker_bytes", "tiles_at", "last_at")
 # What the caller passes, followed by the addresses of its tensors.
 CALL = ("regions", "workspace", "scratch", "threads", "parallel", "thread", "team", "tensors")
+# Intel's OpenMP runtime wants to be told the place in the source that starts a team.
+_PLACE, _NOWHERE = "{i32, i32, i32, i32, ptr}", ";unknown;unknown;0;0;;"
 
 
 def _run(instructions: Reg, registers: Reg) -> None:
@@ -129,7 +131,12 @@ class Driver:
 
     def module(self, name: str, target: Target) -> Code:
         code = Code(target)
-        with code.function(f"{name}_team", POINTER) as (shared,):
+        if target.is_windows:
+            code.line(f'@text = private constant [23 x i8] c"{_NOWHERE}\\00"')
+            code.line(f"@place = private global {_PLACE} {{i32 0, i32 2, i32 0, i32 0, ptr @text}}")
+        # Intel's runtime first passes two pointers to the thread's numbers.
+        parameters = [POINTER] * (3 if target.is_windows else 1)
+        with code.function(f"{name}_team", *parameters) as (*_, shared):
             job = _Record(shared, ("call", "region", "workers"))
             call = _Record(job("call", POINTER), CALL)
             thread, team = (
@@ -166,9 +173,14 @@ def _region(call: _Record, at: Reg, team: Reg, shared: Reg) -> Reg:
     with code.when(is_parallel):
         for i, value in enumerate((call.pointer, at, workers)):
             shared.at(8 * i).store(value)
-        # A team of another size than PyTorch's would make OpenMP end and start threads.
-        size, flags = call("threads").convert("trunc", Type("i32")), code.constant(0, Type("i32"))
-        code.call(VOID, call("parallel", POINTER), [team, shared, size, flags])
+        if code.target.is_windows:
+            # It is variadic, but there pointers are passed alike either way.
+            arguments = [Reg(code, POINTER, "@place"), code.constant(1, Type("i32")), team, shared]
+        else:
+            # A team of another size than PyTorch's would make OpenMP end and start threads.
+            size = call("threads").convert("trunc", Type("i32"))
+            arguments = [team, shared, size, code.constant(0, Type("i32"))]
+        code.call(VOID, call("parallel", POINTER), arguments)
     with code.when(is_parallel ^ 1):
         code.loop(workers, lambda worker: _work(call, at, worker, workers))
     _run(at.at(header("last_at")), call("scratch", POINTER))

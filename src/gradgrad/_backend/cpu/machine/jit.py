@@ -43,6 +43,8 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine(target: Target) -> Any:
+    # Where a policy forbids executable memory, this raises. Running a kernel there would crash.
+    llvm.check_jit_execution()
     for name in scalar_symbols() + vector_symbols(target.vector_bytes):
         if address := symbol(name):
             llvm.add_symbol(name, address)
