@@ -6,6 +6,7 @@ from torch import nn
 
 import gradgrad as gg
 from benchmarks.workloads import WORKLOADS
+from gradgrad._backend import inductor
 from tests.devices import mock
 from tests.devices.helpers import assert_steps_as_eager, penalty
 from tests.devices.mock import interpreter
@@ -36,14 +37,20 @@ def test_a_laplacian_on_any_number_of_rows(cuda, interpreted_triton):
     assert_steps_as_eager(gg.compile(loss, strict=True), loss, batches, model.parameters())
 
 
-def test_a_penalty_through_a_loop_of_any_length(cuda, interpreted_triton):
+def test_a_penalty_through_a_loop_of_any_length(cuda, interpreted_triton, monkeypatch):
+    compiled_for, original = set(), inductor.compile_with_inductor
+    monkeypatch.setattr(
+        inductor, "compile_with_inductor", lambda *job: compiled_for.add(job[-1]) or original(*job)
+    )
     model = nn.GRU(3, 4).to(cuda, torch.float64)
 
     def loss(x):
         return penalty(model, x)
 
-    batches = [(torch.randn(n, 2, 3, dtype=torch.float64, device=cuda),) for n in (5, 5, 7)]
+    batches = [(torch.randn(n, 2, 3, dtype=torch.float64, device=cuda),) for n in (5, 5, 7, 9, 11)]
     assert_steps_as_eager(gg.compile(loss, strict=True), loss, batches, model.parameters())
+    assert compiled_for
+    assert not any(11 in sizes for sizes in compiled_for)
 
 
 @pytest.mark.parametrize("name", ["lyapunov", "maml"])

@@ -8,6 +8,7 @@ weight's gradient, go after it. Elementwise work stays, since it fuses with its 
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -36,11 +37,25 @@ class EveryStep:
     """An operator: `graph` at all times at once. Its first `timed` inputs have a time axis."""
 
     def __init__(self, graph: Graph, timed: int) -> None:
-        self.graph, self._replay = graph, Replay(graph)
+        nodes = [replace(n, op=_joined) if n.op is aten.cat.default else n for n in graph.nodes]
+        self.graph, self._replay = graph, Replay(replace(graph, nodes=nodes))
         self._axes = (0,) * timed + (None,) * (len(graph.inputs) - timed)
 
     def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
         return torch.vmap(lambda *step: self._replay(step, sizes), self._axes)(*inputs)
+
+
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`cat`, whose own rule for `vmap` would tie the compiled code to one length and batch size."""
+    rank = max(part.dim() for part in parts)
+    parts = [part for part in parts if part.dim() == rank]  # `cat` skips an empty vector.
+    later_axes, start, padded = [0, 0] * (rank - 1 - dim % rank), 0, []
+    length = sum(part.shape[dim] for part in parts)
+    for part in parts:
+        stop = start + part.shape[dim]
+        padded.append(aten.constant_pad_nd.default(part, [*later_axes, start, length - stop]))
+        start = stop
+    return reduce(torch.add, padded)
 
 
 def summed_products(a: Tensor, b: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def compiles(monkeypatch):
 def test_a_second_process_compiles_nothing(folder, compiles):
     assert compiles() == len(list(folder.iterdir())) > 0
     assert compiles() == 0
-    assert folder.stat().st_mode & 0o077 == 0
+    assert os.name == "nt" or folder.stat().st_mode & 0o077 == 0
 
 
 def test_another_processor_or_version_has_its_own_entries(folder, compiles, monkeypatch):
