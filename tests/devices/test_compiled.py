@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
 from tests.devices.helpers import assert_steps_as_eager, penalty
@@ -39,3 +40,33 @@ def test_a_coefficient_left_on_the_cpu(cuda):
     viscosity, w = torch.tensor(0.3, requires_grad=True), torch.randn(3, device=cuda)
     x = torch.randn(3, device=cuda)
     check(lambda x: (viscosity * x * w).sin().sum(), x, [viscosity, w.requires_grad_()])
+
+
+def test_gradients_on_two_gpus(two_gpus):
+    a, b = (torch.randn(3, device=gpu, requires_grad=True) for gpu in two_gpus)
+    check(lambda x: ((x * a).tanh().to(b.device) * b).sum(), torch.rand_like(a), [a, b])
+
+
+def test_cuda_means_the_current_device(two_gpus):
+    w = torch.ones(3, requires_grad=True)
+    compiled = gg.compile(lambda x: (w * x).to("cuda").sin(), strict=True)
+    for gpu in [*two_gpus[:1] * 4, *two_gpus[1:] * 4]:
+        with torch.cuda.device(gpu):
+            y = compiled(torch.ones(3))
+            assert y.device == gpu
+            torch.testing.assert_close(y.cpu(), w.sin())
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_checkpoint_repeats_its_draws_on_the_current_device(index, two_gpus):
+    w = torch.ones(6, device=two_gpus[index], requires_grad=True)
+
+    def noisy(x):
+        return (w * x * torch.rand(6, device="cuda")).sum()
+
+    compiled = gg.compile(lambda x: checkpoint(noisy, x, use_reentrant=False), strict=True)
+    with torch.cuda.device(index):
+        for _ in range(3):
+            value = compiled(torch.ones_like(w))
+            # The loss is linear in `w`, which is all ones.
+            torch.testing.assert_close(torch.autograd.grad(value, w)[0].sum(), value)

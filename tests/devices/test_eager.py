@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import gradgrad as gg
 from gradgrad._diagnose.audit import LAYERS, verdicts
 from gradgrad._diagnose.differences import every_mix
+from gradgrad._torch import history
 from gradgrad.errors import DerivativeError
 from tests.devices import mock
 from tests.devices.helpers import penalty
@@ -79,3 +81,44 @@ def test_a_recurrent_layer_moved_inside_the_block_is_still_laid_out_for_cudnn(cu
     with gg.higher_order():
         layer = nn.GRU(3, 4).to(cuda)
     assert len({w.untyped_storage().data_ptr() for w in layer.parameters()}) == 1
+
+
+@pytest.mark.xfail(reason="a node of another thread is taken for one made during the call")
+def test_adversarial_takes_a_constant_from_an_earlier_backward_pass(cuda):
+    w, count = torch.randn(4, 3, device=cuda, requires_grad=True), history.clock()
+
+    def overtake(_):
+        while history.clock() < count + 1000:
+            w.neg()
+
+    (y := w.sin()).register_hook(overtake)
+    (earlier,) = torch.autograd.grad(y.sum(), w, create_graph=True)
+    clean, moved = gg.losses.adversarial(lambda: (w * earlier).sum(), w, 0.1)
+    torch.testing.assert_close(moved - clean, 0.1 * earlier.norm(dim=1).sum())
+
+
+@pytest.mark.xfail(reason="the backward pass of CUDA's fused dropout has no forward rule")
+def test_dual_numbers_pass_through_the_gradient_of_dropout(cuda):
+    x = torch.rand(40, device=cuda, requires_grad=True)
+    with gg.higher_order(), forward_ad.dual_level():
+        y = F.dropout(forward_ad.make_dual(x, x.detach())).square().sum()
+        slope, tangent = forward_ad.unpack_dual(torch.autograd.grad(y, x)[0])
+    torch.testing.assert_close(tangent, slope)
+
+
+@pytest.mark.xfail(reason="a CPU scalar's channels are no scalar, and so cannot meet a GPU tensor")
+def test_taylor_mode_by_a_cpu_scalar(cuda):
+    x, t = torch.rand(4, 2, device=cuda), torch.tensor(0.5)
+    found = gg.taylor(lambda t: (t * x).sin(), t, torch.ones(()), 2)
+    torch.testing.assert_close(found[1:], (x * (t * x).cos(), -x * x * (t * x).sin()))
+
+
+@pytest.mark.xfail(reason="check computes in float64 on the loss's own device")
+def test_check_without_float64(cuda):
+    if not mock.is_installed():
+        pytest.skip("only the mock can lack float64")
+    w, x = torch.randn(3, device=cuda, requires_grad=True), torch.randn(3, device=cuda)
+    with mock.without_float64():
+        report = gg.check(lambda: penalty(lambda x: w * x, x))
+    assert report.ok
+    assert "float64" in str(report)
