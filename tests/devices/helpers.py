@@ -13,7 +13,7 @@ def penalty(f, x):
     return torch.autograd.grad(y.to(x.dtype), x, create_graph=True)[0].square().sum()
 
 
-def assert_steps_as_eager(compiled, loss, batches, parameters, **tolerance):
+def assert_steps_as_eager(compiled, loss, batches, parameters):
     """Trains on `batches`. Results are compared at the end, so none may be overwritten."""
     parameters, found, expected = list(parameters), [], []
     for seed, batch in enumerate(batches):
@@ -25,4 +25,4 @@ def assert_steps_as_eager(compiled, loss, batches, parameters, **tolerance):
         with torch.no_grad():
             for weight in parameters:
                 weight.mul_(0.95)
-    torch.testing.assert_close(found, expected, **tolerance)
+    torch.testing.assert_close(found, expected)

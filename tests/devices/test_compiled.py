@@ -1,5 +1,8 @@
 """Compiled steps where CUDA differs: fused cells, cuDNN's layout, and more than one device."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -7,12 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
 from tests.devices.helpers import assert_steps_as_eager, penalty
+from tests.oracles import weight_gradients
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
 
-def check(loss, x, parameters, **tolerance):
-    assert_steps_as_eager(gg.compile(loss, strict=True), loss, [(x,)] * 3, parameters, **tolerance)
+def check(loss, x, parameters):
+    assert_steps_as_eager(gg.compile(loss, strict=True), loss, [(x,)] * 3, parameters)
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 CALLS = {
@@ -32,8 +40,15 @@ def test_a_recurrent_layer(call, cuda):
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell])
 def test_a_recurrent_layer_under_autocast(kind, cuda):
     layer, x = kind(3, 4).to(cuda), torch.randn(5, 3, device=cuda)
-    lowered = torch.autocast("cuda", torch.bfloat16)(layer)
-    check(lambda x: penalty(lowered, x), x, layer.parameters(), atol=0.03, rtol=0.03)
+    compiled = gg.compile(
+        partial(penalty, torch.autocast("cuda", torch.bfloat16)(layer)), strict=True
+    )
+    wide = copy.deepcopy(layer).double()
+    with gg.higher_order():
+        right = flat(weight_gradients(penalty(wide, x.double()), wide.parameters()))
+    for _ in range(3):
+        found = flat(weight_gradients(compiled(x), layer.parameters()))
+        assert (found - right).norm() < 4 * torch.finfo(torch.bfloat16).eps * right.norm()
 
 
 def test_a_coefficient_left_on_the_cpu(cuda):
