@@ -25,6 +25,9 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:gradgrad could not compile with Inductor")
     # Tolerances are those of float32, and cuDNN would round to TF32's ten bits.
     torch.backends.cudnn.allow_tf32 = False
+    # PyTorch has no TorchScript on the newest Pythons.
+    for name in ("script", "trace"):
+        vars(torch.jit).setdefault(name, lambda *args, **kwargs: pytest.skip("needs TorchScript"))
     if config.getoption("--device") == "mock":
         if not mock.POSSIBLE:
             raise pytest.UsageError(mock.NEEDS)

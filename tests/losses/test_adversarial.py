@@ -249,7 +249,7 @@ def test_a_read_that_cannot_be_moved_is_refused_and_the_cure_works(reader, requi
     x = batch(2, 4).requires_grad_(requires_grad)
     double = {
         "Function": Double.apply,
-        "TorchScript": torch.jit.trace(lambda x: 2 * x, x),
+        "TorchScript": reader == "TorchScript" and torch.jit.trace(lambda x: 2 * x, x),
         "checkpoint": lambda x: checkpoint(lambda x: 2 * x, x, use_reentrant=False),
     }[reader]
     with pytest.raises(DerivativeError, match=rf"{reader}.*cannot be moved.*at.clone\(\)"):
