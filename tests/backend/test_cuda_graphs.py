@@ -48,7 +48,7 @@ def test_a_loop_is_inside_the_graph(cuda, batches, replays):
     assert "no CUDA graph" not in compiled.explain(*batches(5, 2, 3)[0])
 
 
-def test_a_mask_has_a_graph_on_each_side(cuda, batches, replays):
+def test_a_mask_has_a_graph_for_a_count_that_recurs(cuda, batches, replays):
     model = tanh_network(2, 5, 1, device=cuda)
 
     def loss(x):
@@ -59,8 +59,8 @@ def test_a_mask_has_a_graph_on_each_side(cuda, batches, replays):
     none, one = -same[0][0].abs(), same[0][0].abs() * (torch.arange(7, device=cuda) - 5.5)[:, None]
     compiled = graphed(loss)
     assert_steps_as_eager(compiled, loss, [*same, (none,), (one,), *same], model.parameters())
-    assert len(set(replays)) >= 2
-    assert "depends on data" in compiled.explain(none)
+    assert len(replays) >= 6
+    assert "one CUDA graph" in compiled.explain(*same[0])
 
 
 def test_a_cpu_scalar_is_read_on_every_step(cuda, batches, replays):
