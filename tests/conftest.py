@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gradgrad._record import recording
 from tests.devices import mock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -54,6 +55,8 @@ def seed():
 
 @pytest.fixture
 def device(request):
+    # Programs are shared by structure, and an earlier test may have built them another way.
+    recording.structure.cache_clear()
     name = request.config.getoption("--device")
     if name == "mock" and "interpreted_triton" not in request.fixturenames:
         request.getfixturevalue("without_inductor")  # The mock can launch no Triton kernel.
