@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test lint sweep demo bench
+.PHONY: test lint sweep demo bench gpu
 
 test: lint
 	$(BIN)/pytest -q -n 2
@@ -21,6 +21,10 @@ demo: $(VENV)/.demo
 
 bench: $(VENV)/.demo $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In the environment that is active, since its PyTorch must be a CUDA build.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

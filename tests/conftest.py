@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gradgrad._backend import backends
 from gradgrad._record import recording
 from tests.devices import mock
 
@@ -87,3 +88,17 @@ def without_inductor(monkeypatch):
         "gradgrad._backend.inductor.compile_with_inductor",
         lambda function, *_: (lambda sizes: True, function),
     )
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The graphs that get built from here on. Programs of earlier tests are forgotten."""
+    graphs, build = [], backends.build
+
+    def counting(graph, **options):
+        graphs.append(graph)
+        return build(graph, **options)
+
+    recording.structure.cache_clear()
+    monkeypatch.setattr(backends, "build", counting)
+    return graphs

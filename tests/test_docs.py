@@ -20,7 +20,6 @@ def text(name):
 @pytest.mark.parametrize(
     "name", [name for name in PAGES if BLOCK.search(text(name)) and name != "troubleshooting.md"]
 )
-@pytest.mark.filterwarnings("error:gg.compile")
 def test_code_runs(name, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(text(name))), encoding="utf-8")
@@ -45,6 +44,6 @@ def test_the_readme_lists_every_page():
 def test_the_reference_has_every_public_name_with_its_signature():
     page = text("reference.md").replace('"', "'")
     for name, signature in SIGNATURES.items():
-        assert f"`{name.removeprefix('losses.')}{signature}`" in page
+        assert f"`{name.rpartition('.')[2]}{signature}`" in page
     for name in ERRORS:
         assert f"`{name.removeprefix('errors.')}`" in page

@@ -32,6 +32,10 @@ SIGNATURES = {
     "taylor": "(f, x, v, order)",
     "value_and_grad": "(f, argnums=0, *, wrt=None, has_aux=False, detach=False)",
     "vjp": "(f, *primals, has_aux=False)",
+    "weight_jacobian": "(residuals, params)",
+    "optim.Broyden": "(params, *, max_iter=20)",
+    "optim.GaussNewton": "(params, *, max_iter=10)",
+    "optim.LBFGS": "(params, *, max_iter=20, history_size=50)",
     "losses.adversarial": (
         "(loss, at, epsilon, *, norm=2, dim=None, steps=1, step_size=None, mask=None, detach=True)"
     ),
@@ -59,10 +63,12 @@ def public(module):
 
 def test_the_public_names_are_these_and_no_others():
     inner = {
-        f"{part}.{name}" for part in ("losses", "errors") for name in public(getattr(gg, part))
+        f"{part}.{name}"
+        for part in ("losses", "optim", "errors")
+        for name in public(getattr(gg, part))
     }
     assert public(gg) == set(gg.__all__)
-    assert public(gg) | inner == {*SIGNATURES, *ERRORS, "losses", "errors"}
+    assert public(gg) | inner == {*SIGNATURES, *ERRORS, "losses", "optim", "errors"}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

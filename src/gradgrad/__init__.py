@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 # Importing `_twins` and `wrappers` fills the tables that `higher_order()` works from.
-from gradgrad import _twins, errors, losses  # noqa: F401
+from gradgrad import _twins, errors, losses, optim  # noqa: F401
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.registry import register
 from gradgrad._autodiff.stop_gradient import stop_gradient
@@ -14,6 +14,7 @@ from gradgrad._operators import gradients as _gradients
 from gradgrad._operators import pointwise as _pointwise
 from gradgrad._operators import products as _products
 from gradgrad._operators.partials import partials as _partials
+from gradgrad._optim.jacobian import weight_jacobian
 from gradgrad._parallel import wrappers as _wrappers  # noqa: F401
 from gradgrad._record import operators as _recorded
 from gradgrad._record.scans import recorded_scan as scan
@@ -48,6 +49,7 @@ __all__ = [
     "jvp",
     "laplacian",
     "losses",
+    "optim",
     "partials",
     "register",
     "scan",
@@ -55,6 +57,7 @@ __all__ = [
     "taylor",
     "value_and_grad",
     "vjp",
+    "weight_jacobian",
 ]
 
 if TYPE_CHECKING:

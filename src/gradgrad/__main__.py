@@ -1,4 +1,4 @@
-"""The command line: `python -m gradgrad run` and `audit`."""
+"""The command line: `python -m gradgrad run`, `check` and `audit`."""
 
 import argparse
 import os
@@ -40,6 +40,14 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _check(options: argparse.Namespace) -> int:
+    from gradgrad._diagnose.script import check_script
+
+    return check_script(
+        lambda: run_script(options.script, options.arguments, is_module=options.module)
+    )
+
+
 def _takes_a_script(command: argparse.ArgumentParser) -> None:
     command.add_argument("-m", dest="module", action="store_true", help="the script is a module")
     command.add_argument("script", help="a path, or with -m the name of a module")
@@ -57,6 +65,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.add_argument("--explain", action="store_true", help="end with all obstacles, not a summary")
     _takes_a_script(run)
     run.set_defaults(act=_run)
+    check = commands.add_parser(
+        "check",
+        help="examine the derivatives in the first steps of a training script, unedited",
+        description="The exit status is 1 if there is a finding, and 2 if the script makes no "
+        "backward pass.",
+    )
+    _takes_a_script(check)
+    check.set_defaults(act=_check)
     audit = commands.add_parser(
         "audit",
         help="show which layers are right at each order, alone and with gradgrad",

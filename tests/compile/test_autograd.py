@@ -179,8 +179,7 @@ def test_a_derivative_through_history_from_before_the_call():
 
     compiled, x = gg.compile(fn), points().requires_grad_()
     torch.testing.assert_close(compiled(x, x.detach().clone().requires_grad_() * 2), 2 * x)
-    with pytest.warns(UserWarning, match="history made before the call"):
-        torch.testing.assert_close(compiled(x, x * 2), 4 * x)
+    torch.testing.assert_close(compiled(x, x * 2), 4 * x)
 
 
 def test_an_argument_that_is_also_closed_over():

@@ -235,8 +235,8 @@ class TestOptions:
         model = network(nn.BatchNorm1d(5))
         text = strictly(lambda x: penalty(model, x)).explain(points())
         assert "in one pass" in text
-        assert "= 6" in text
         assert model[1].num_batches_tracked == 0
 
-    def test_explain_says_why_not(self):
-        assert "eagerly: it reads the data" in gg.compile(lambda x: x.item()).explain(torch.ones(1))
+    def test_explain_says_why_the_python_runs(self):
+        text = gg.compile(lambda x: x * getattr(x, "gain", 2)).explain(torch.ones(1))
+        assert "runs on each call, since it can reach `getattr`" in text

@@ -1,4 +1,4 @@
-"""A trace is never built after what it read has changed, and survives all other changes."""
+"""A function's Python is never skipped after what it reads has changed."""
 
 import ctypes
 import functools
@@ -19,7 +19,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradgrad as gg
-from tests.compile.helpers import assert_as_eager, network, points, strictly
+from benchmarks.workloads import WORKLOADS
+from gradgrad._record.session import Session
+from tests.compile.helpers import assert_as_eager, network, points, slope, strictly
 
 SCALE = 2.0
 STEP = 0
@@ -128,6 +130,18 @@ def getter():
     return lambda x: x * own(settings), lambda: setattr(settings, "own", 3.0)
 
 
+def class_attribute():
+    thing = type("Own", (), {"weight": 2.0})()
+    return lambda x: x * thing.__class__.weight, lambda: setattr(type(thing), "weight", 3.0)
+
+
+def optional(thing):
+    try:
+        return thing.new
+    except AttributeError:
+        return 1.0
+
+
 CASES = {
     "thread local": lambda: attribute(lambda: local_with(own=2.0), lambda s: s.own),
     "context variable": lambda: context_variable(lambda v: v.set(SimpleNamespace(own=3.0))),
@@ -173,6 +187,10 @@ CASES = {
     "numpy entry": lambda: entry(np.ones(2), lambda a: float(a[0]), 0),
     "numpy array": lambda: entry(np.ones(2), torch.from_numpy, 0),
     "numpy scalar": lambda: entry([np.float32(2)], lambda a: a[0], 0, np.float32(3)),
+    "item of a loop": lambda: attribute(Settings, lambda s: sum(e.own for e in [s])),
+    "class of an object": class_attribute,
+    "absent, then set": lambda: attribute(Settings, optional, "new"),
+    "attribute of a tensor": lambda: attribute(lambda: torch.ones(()), optional, "new"),
     "tensor in place": lambda: tensor(lambda s: s.t.mul_(2)),
     "tensor replaced": lambda: tensor(lambda s: setattr(s, "t", s.t * 2)),
     "tensor data": lambda: tensor(lambda s: setattr(s.t, "data", points())),
@@ -215,8 +233,9 @@ def test_a_patch_is_noticed(name, monkeypatch):
     assert_as_eager(compiled, fn, x)
 
 
-def test_the_environment(monkeypatch):
-    compiled = strictly(lambda x: x * float(os.environ.get("A_TEST_SCALE", "2")))
+@pytest.mark.parametrize("read", [lambda *a: os.environ.get(*a), lambda *a: os.getenv(*a)])
+def test_the_environment(read, monkeypatch):
+    compiled = strictly(lambda x: x * float(read("A_TEST_SCALE", "2")))
     assert compiled(torch.ones(())) == 2
     monkeypatch.setenv("A_TEST_SCALE", "3")
     assert compiled(torch.ones(())) == 3
@@ -404,7 +423,6 @@ def test_an_earlier_trace_is_used_again():
         assert_as_eager(compiled.train(training), model, x)
 
 
-@pytest.mark.xfail(reason="the cache is state inside C, which is not watched")
 def test_a_cache_that_is_cleared():
     table = {"a": 2.0}
     cached = functools.cache(lambda: table["a"])
@@ -413,3 +431,20 @@ def test_a_cache_that_is_cleared():
     table["a"] = 3.0
     cached.cache_clear()
     torch.testing.assert_close(compiled(x), 3 * x)
+
+
+@pytest.mark.parametrize("name", ["lyapunov", "maml"])
+def test_a_pure_function_is_skipped(name, monkeypatch):
+    _, loss, args = WORKLOADS[name]()
+    compiled = strictly(loss)
+    first = compiled(*args)
+    monkeypatch.delattr(Session, "note")
+    assert compiled(*args) == first
+
+
+def test_a_tensor_that_gains_a_hook_or_a_history_is_noticed():
+    compiled = gg.compile(lambda x, y: slope(x * y, x))
+    x, y = points().requires_grad_(), points().requires_grad_()
+    torch.testing.assert_close([compiled(x, y), compiled(x, 2 * x)], [y, 4 * x])
+    x.register_hook(lambda g: 3 * g)
+    torch.testing.assert_close(compiled(x, y), 3 * y)

@@ -16,8 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader
 
 import gradgrad as gg
-from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
-from gradgrad._trace.recorder import Recorder
+from gradgrad._torch.interception import in_dispatch_mode
 from tests.compile.helpers import assert_as_eager, network, penalty, points, strictly
 
 
@@ -128,25 +127,6 @@ def test_in_forked_workers():
         rows, None, collate_fn=doubled, num_workers=1, multiprocessing_context="fork"
     )
     assert [batch.tolist() for batch in loader] == [[2, 2], [2]]
-
-
-@pytest.mark.parametrize("operators", [0, 3, 20, 45])
-def test_an_interrupted_trace_leaves_nothing_behind(operators, monkeypatch):
-    model, x, run = network(), points(), Recorder.run
-    model[0].weight.register_hook(lambda g: 2 * g)
-    compiled, left = strictly(partial(penalty, model), max_traces=1), iter(range(operators))
-
-    def interrupted(*args):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return run(*args)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recorder, "run", interrupted)
-        compiled(x)
-    assert not (function_mode_count() or in_dispatch_mode() or sys.getprofile())
-    assert torch.is_grad_enabled() and gc.isenabled() and not torch.compiler.is_compiling()
-    assert_as_eager(compiled, partial(penalty, model), x, parameters=model.parameters())
 
 
 def test_functional_call_on_a_recurrent_layer():

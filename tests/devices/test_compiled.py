@@ -58,13 +58,11 @@ def test_a_coefficient_left_on_the_cpu(cuda):
     check(lambda x: (viscosity * x * w).sin().sum(), x, [viscosity, w.requires_grad_()])
 
 
-@pytest.mark.xfail(reason="the seed of the backward pass is on one device")
 def test_gradients_on_two_gpus(two_gpus):
     a, b = (torch.randn(3, device=gpu, requires_grad=True) for gpu in two_gpus)
     check(lambda x: ((x * a).tanh().to(b.device) * b).sum(), torch.rand_like(a), [a, b])
 
 
-@pytest.mark.xfail(reason="the current device is no part of a recording")
 def test_cuda_means_the_current_device(two_gpus):
     w = torch.ones(3, requires_grad=True)
     compiled = gg.compile(lambda x: (w * x).to("cuda").sin(), strict=True)

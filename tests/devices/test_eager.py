@@ -83,7 +83,6 @@ def test_a_recurrent_layer_moved_inside_the_block_is_still_laid_out_for_cudnn(cu
     assert len({w.untyped_storage().data_ptr() for w in layer.parameters()}) == 1
 
 
-@pytest.mark.xfail(reason="a node of another thread is taken for one made during the call")
 def test_adversarial_takes_a_constant_from_an_earlier_backward_pass(cuda):
     w, count = torch.randn(4, 3, device=cuda, requires_grad=True), history.clock()
 
@@ -97,7 +96,6 @@ def test_adversarial_takes_a_constant_from_an_earlier_backward_pass(cuda):
     torch.testing.assert_close(moved - clean, 0.1 * earlier.norm(dim=1).sum())
 
 
-@pytest.mark.xfail(reason="the backward pass of CUDA's fused dropout has no forward rule")
 def test_dual_numbers_pass_through_the_gradient_of_dropout(cuda):
     x = torch.rand(40, device=cuda, requires_grad=True)
     with gg.higher_order(), forward_ad.dual_level():
@@ -106,14 +104,12 @@ def test_dual_numbers_pass_through_the_gradient_of_dropout(cuda):
     torch.testing.assert_close(tangent, slope)
 
 
-@pytest.mark.xfail(reason="a CPU scalar's channels are no scalar, and so cannot meet a GPU tensor")
 def test_taylor_mode_by_a_cpu_scalar(cuda):
     x, t = torch.rand(4, 2, device=cuda), torch.tensor(0.5)
     found = gg.taylor(lambda t: (t * x).sin(), t, torch.ones(()), 2)
     torch.testing.assert_close(found[1:], (x * (t * x).cos(), -x * x * (t * x).sin()))
 
 
-@pytest.mark.xfail(reason="check computes in float64 on the loss's own device")
 def test_check_without_float64(cuda):
     if not mock.is_installed():
         pytest.skip("only the mock can lack float64")

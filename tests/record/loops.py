@@ -132,9 +132,8 @@ def by_parity(s, a, b):
 @move
 def in_place(s, a, b):
     c = a + b
-    c.mul_(0.5).relu_()
     c += 0.1
-    return c
+    return c.mul_(0.5).relu_()
 
 
 @move

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._autodiff.composites import hides_twins, opened
 from gradgrad._autodiff.graph_errors import Translation
 from gradgrad._autodiff.patches import patched
-from gradgrad._autodiff.registry import ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
+from gradgrad._autodiff.registry import ADAPTED, ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
 from gradgrad._autodiff.reverse import is_pushing_forward
 from gradgrad._autodiff.scope import one_block
 from gradgrad._torch.functorch import transforms_active
@@ -88,6 +88,8 @@ def is_expanding(body: Callable[..., Any]) -> bool:
 
 
 def _needs_twin(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if op in ADAPTED:
+        return transforms_active()
     if op in FORWARD_ONLY:
         return carries_tangents() or (op in KINKED and is_pushing_forward())
     return op in ALWAYS or may_be_differentiated((*args, *kwargs.values()))

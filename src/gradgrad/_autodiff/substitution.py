@@ -88,7 +88,8 @@ class Substitution(TorchFunctionMode):
         while waiting:
             node = waiting.pop()
             assert node is not None
-            earlier = recorded_at(node) < self._started
+            # Each thread counts its own nodes, and a device's thread may be ahead of this one.
+            earlier = not self._started <= recorded_at(node) < clock()
             if earlier and not history:
                 continue
             for parent, index in node.next_functions:

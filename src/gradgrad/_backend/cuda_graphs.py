@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.program import Program
-from gradgrad._torch.batches import copies_of, copy_each
+from gradgrad._torch.lists import copies_of, copy_each
 
 # A capture costs a few calls' time and keeps its memory, so sizes must first show that they recur.
 _CALLS_BEFORE_CAPTURE = 2

@@ -1,8 +1,9 @@
 """Compiled stages as nodes of autograd's graph. The derivative of each is another like it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from gradgrad._compile.replays import Replay, pull_back_by_replay, pullback_of
 from gradgrad._ir.graph import Graph
 from gradgrad._ir.location import user_location
 from gradgrad._scan.recording import draws
+from gradgrad._torch.engine import leaves_below
 from gradgrad._torch.interception import in_dispatch_mode, in_forward_mode
+from gradgrad._torch.parallel import after_backward
 from gradgrad._torch.tracing import (
     autocast_is_on,
     graph_is_kept,
@@ -21,6 +24,7 @@ from gradgrad._torch.tracing import (
     is_view,
     lean_apply,
     scaled,
+    set_grad_enabled,
     storage_id,
     without_autocast,
 )
@@ -47,6 +51,13 @@ class Step:
             i for i, y in enumerate(stage.outputs) if y is not None and y.requires_grad
         ]
         self.sources = [i for i, x in enumerate(stage.inputs) if x is not None and x.requires_grad]
+        # For each attached output, the sources that autograd's own graph would lead to from it.
+        inputs, outputs = (
+            [tensors[i] for i in places]
+            for tensors, places in ((stage.inputs, self.sources), (stage.outputs, self.attached))
+        )
+        self.reach = leaves_below(outputs, inputs)
+        self.whole = [*range(len(outputs))], sorted(frozenset().union(*self.reach))
         self.where = user_location()
         self.count = len(stage.results)
         self.fused: list[int] | None = None  # The sources whose gradients it computes at once.
@@ -182,12 +193,11 @@ class Run:
     """One run of `step` on `inputs`. Its gradients go to `sources`, one for each of the step's."""
 
     __slots__ = (
-        *("frees", "gradients", "inputs", "numbers", "pending", "results", "sizes", "sources"),
+        *("frees", "gradients", "inputs", "numbers", "pending", "sizes", "sources"),
         *("borrowed", "step", "versions"),
     )
     gradients: Sequence[Tensor] | None
     pending: set[int]
-    results: list[Tensor]
 
     def __init__(
         self,
@@ -205,53 +215,86 @@ class Run:
         # For an attached output, the others whose history a backward pass from it frees too.
         self.frees: dict[int, set[int]] = {}
 
+    def free(self, seeded: Sequence[int]) -> None:
+        self.pending.difference_update(*(self.frees.get(output, ()) for output in seeded))
+        if not self.pending:
+            self.inputs, self.sources, self.gradients = [], [], None
+
     def attach(self) -> list[Tensor]:
         """The results, attached to the sources. Grad mode must be on."""
-        # An output may require grad for the sake of a leaf that the recording made and dropped.
-        _apply(self, *(self.sources or [torch.empty(0, requires_grad=True)]))
-        results, self.results = self.results, []
-        return results
+        step, sources = self.step, self.sources
+        try:
+            set_grad_enabled(False)
+            results = step.run(self.inputs, self.sizes)
+        finally:
+            set_grad_enabled(True)
+        self.gradients, self.pending = results[step.count :], set(step.whole[0])
+        # Autograd calls every node that it can reach, and gives a custom Function zeros. So an
+        # output must not lead to the user's nodes by way of its siblings.
+        foreign = {i for i, x in enumerate(sources) if _has_users_nodes(x.grad_fn)}
+        parts = [step.whole]
+        if foreign and len(step.reach) > 1:
+            groups = defaultdict(list)
+            for output, reached in enumerate(step.reach):
+                groups[reached & foreign].append(output)
+            parts = [(g, sorted({i for o in g for i in step.reach[o]})) for g in groups.values()]
+        for outputs, reached in parts:
+            tensors = tuple([results[step.attached[output]] for output in outputs])
+            part = _Part(self, tensors, outputs, reached, not foreign.isdisjoint(reached))
+            # An output may require grad for the sake of a leaf that was made and dropped.
+            _apply(part, *([sources[i] for i in reached] or [torch.empty(0, requires_grad=True)]))
+        return results[: step.count]
+
+
+def _has_users_nodes(node: Any) -> bool:
+    return node is not None and getattr(node, "has_users_nodes", True)
+
+
+class _Part(NamedTuple):
+    """Some attached outputs of a run, and their sources, by their places in its lists."""
+
+    run: Run
+    tensors: tuple[Tensor, ...]
+    outputs: list[int]
+    sources: list[int]
+    has_users_nodes: bool
 
 
 class CompiledStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, *sources: Tensor) -> Any:
-        step = run.step
-        results = step.run(run.inputs, run.sizes)
-        run.results, run.gradients = results[: step.count], results[step.count :]
-        ctx.run, ctx.where = run, step.where
+    def forward(ctx: Any, part: _Part, *sources: Tensor) -> Any:
+        ctx.run, tensors, ctx.outputs, ctx.sources, ctx.has_users_nodes = part
         ctx.set_materialize_grads(False)
-        if len(step.attached) == 1:
-            return results[step.attached[0]]
-        run.pending = set(range(len(step.attached)))
-        return tuple(results[i] for i in step.attached)
+        return tensors
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        run, seeded = ctx.run, [i for i, seed in enumerate(seeds) if seed is not None]
-        returned: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if not seeded:
-            return tuple(returned)
-        if run is None:
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        run, step = ctx.run, ctx.run.step
+        seeds = {i: seed for i, seed in zip(ctx.outputs, given, strict=True) if seed is not None}
+        if not seeds:
+            return (None,) * len(ctx.needs_input_grad)
+        if not run.pending:
             raise StaleGraphError(
                 "Trying to backward through the graph a second time: an earlier pass has freed "
-                f"what the code that was first compiled at {ctx.where} saved. Run it again "
+                f"what the code that was first compiled at {step.where} saved. Run it again "
                 "on every step, or give the first pass retain_graph=True."
             )
-        step, kept = run.step, graph_is_kept()
-        gradients: Any = None
-        if step.fused is not None and seeded == [step.loss] and not torch.is_grad_enabled():
-            gradients, reached = _scaled(run, seeds[step.loss], kept), step.fused
+        kept, gradients = graph_is_kept(), None
+        if step.fused is not None and len(seeds) == 1 and step.loss in seeds:
+            current = run.borrowed is not None or versions_of(run.sources) == run.versions
+            if current and not torch.is_grad_enabled():
+                gradients, reached = _scaled(run, seeds[step.loss], kept), step.fused
         if gradients is None:
-            gradients, reached = step.pull_back(run, seeds)
+            gradients, reached = step.pull_back(run, [*map(seeds.get, step.whole[0])])  # type: ignore[assignment]
         # As in eager mode, a pass frees only what belongs to the outputs that it went through.
-        if len(seeds) > 1 and not kept:
-            run.pending.difference_update(seeded, *(run.frees.get(i, ()) for i in seeded))
-        if not kept and (len(seeds) == 1 or not run.pending):
-            ctx.run = None
-        for position, gradient in zip(reached, gradients, strict=True):
-            returned[1 + position] = gradient
-        return tuple(returned)
+        if not kept:
+            run.pending.difference_update(seeds)
+            if run.frees:
+                # Another node of this run may yet have its turn in the same pass.
+                after_backward(partial(run.free, [*seeds]))
+            run.free(())
+        found = dict(zip(reached, gradients, strict=False))
+        return None, *([*map(found.get, ctx.sources)] or [None])
 
 
 def _scaled(run: Run, seed: Any, kept: bool) -> Sequence[Tensor] | None:
@@ -263,7 +306,9 @@ def _scaled(run: Run, seed: Any, kept: bool) -> Sequence[Tensor] | None:
         if not linear:
             return None
         seed = seed.reshape(())
-        return [g * seed for g in gradients] if _is_unusual(seed) else scaled(gradients, seed)
+        if _is_unusual(seed) or any(g.device != seed.device for g in gradients):
+            return [g * seed.to(g.device) for g in gradients]
+        return scaled(gradients, seed)
     factor = seed.item()
     if factor == 1 and not kept:
         run.gradients = None  # Autograd may add to them in place.

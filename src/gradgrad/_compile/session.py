@@ -219,19 +219,17 @@ _CALLS_IN_A_LONG_STEP = 2048
 
 
 def for_a_block(report: Report) -> Compiler:
-    return Compiler("auto", False, report, _has_repeated, notes_all=False)
+    built: deque[Habits] = deque(maxlen=64)
 
+    def has_repeated(structure: Structure, habits: Habits, trains: bool) -> bool:
+        """Where programs have been built and then hardly used, it takes more repeats."""
+        wasted = sum(each.runs < 8 for each in built)
+        if habits.runs < (2 if trains else 3) << wasted // 8:
+            return False
+        built.append(habits)
+        return True
 
-_built: deque[Habits] = deque(maxlen=64)
-
-
-def _has_repeated(structure: Structure, habits: Habits, trains: bool) -> bool:
-    """Where programs have been built and then hardly used, it takes more repeats."""
-    wasted = sum(each.runs < 8 for each in _built)
-    if habits.runs < (2 if trains else 3) << wasted // 8:
-        return False
-    _built.append(habits)
-    return True
+    return Compiler("auto", False, report, has_repeated, notes_all=False)
 
 
 def _is_plain(handle: Handle) -> bool:

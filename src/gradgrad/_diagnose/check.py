@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from gradgrad._diagnose.findings.broadcasts import broadcasts
 from gradgrad._diagnose.findings.copies import copies_trained, throwaway_copy
 from gradgrad._diagnose.findings.failures import failed_backward, failure
@@ -107,9 +109,20 @@ def _examine_run(run: Evaluation) -> Callable[[], Report]:
             return without_comparison(
                 "part of it is missing" if weights else "the loss reads no weight"
             )
+        if device := next((w.device for w in weights if not _has_float64(w.device)), None):
+            findings.extend([] if findings else last_resort)
+            return without_comparison(f"{device} has no float64")
         wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
         wrong = wrong or wrong_tangents(subject, passes)
         wrong = wrong or wrong_inner_derivatives(subject, weights, inner)
         return Report(distinct([*wrong, *findings] or last_resort), [*notes, note])
 
     return finish
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:  # As on Apple's GPUs.
+        return False
+    return True

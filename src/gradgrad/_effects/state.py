@@ -252,7 +252,14 @@ class Reach:
             value = vars(base_of[name]).get(name) if name in base_of else None
             special = name.startswith("__") and (made or name not in _NOT_CALLED)
             is_code = type(value) in (FunctionType, staticmethod, classmethod, property)
-            return is_code and (special or name in inherited)
+            # A named tuple's own methods read only its items, and those are all followed.
+            generated = hasattr(kind, "_make") and name in (
+                "__repr__",
+                "__getnewargs__",
+                "__new__",
+                "__replace__",
+            )
+            return is_code and not generated and (special or name in inherited)
 
         users = [base for base in kind.__mro__ if not (_is_library(base) or _is_native(base))]
         base_of = {name: base for base in reversed(users) for name in vars(base)}

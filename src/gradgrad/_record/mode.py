@@ -221,7 +221,8 @@ def _subclass_in_charge(tensors: Sequence[Tensor], types: Any) -> tuple[Any, typ
     if any(kind is not Tensor and has_own_dispatch(kind) for kind in kinds):
         cure = "Record the part that works on plain tensors."
         raise CannotWait(Untraceable("uses a tensor that has its own __torch_dispatch__", cure))
-    # `types` is empty while a subclass's own handler is making the plain call.
+    if not placeholders.subclasses_are_on():  # A subclass's own handler is making the plain call.
+        return None, Tensor
     kinds = [kind for kind in map(real_class, types) if kind is not Tensor]
     kinds = [kind for kind in kinds if kind.__torch_function__ is not NO_HANDLER]
     if not kinds:

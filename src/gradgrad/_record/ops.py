@@ -23,12 +23,20 @@ KEPT_OPS = 8192
 
 def settings() -> tuple[Any, ...]:
     """The state of PyTorch that decides what a call computes."""
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast_is_on() and autocast_state()
+    autocast = autocast_is_on() and autocast_state()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, _current_gpu()
+
+
+def _current_gpu() -> int:
+    """What `"cuda"` with no index means."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
 @contextmanager
-def _restored(dtype: torch.dtype, autocast: Any) -> Iterator[None]:
+def _restored(dtype: torch.dtype, autocast: Any, gpu: int) -> Iterator[None]:
     with ExitStack() as stack:
+        if gpu != _current_gpu():
+            stack.enter_context(torch.cuda.device(gpu))
         for device, lowered in zip(AUTOCAST_DEVICES, autocast or (), strict=False):
             if lowered:
                 stack.enter_context(torch.autocast(device, lowered, cache_enabled=False))
@@ -84,10 +92,10 @@ class Function(Op):
         return function(self.func, self.settings, self._template, forms, None)
 
     def run(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
-        grad, dtype, autocast = self.settings
-        if grad and not autocast and dtype is torch.get_default_dtype():
+        grad, dtype, autocast, gpu = self.settings
+        if grad and not autocast and dtype is torch.get_default_dtype() and gpu == _current_gpu():
             return self._call(tensors, numbers)
-        with torch.set_grad_enabled(grad), _restored(dtype, autocast):
+        with torch.set_grad_enabled(grad), _restored(dtype, autocast, gpu):
             return self._call(tensors, numbers)
 
     def _call(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:

@@ -13,6 +13,8 @@ from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._torch.optimizers import STEP_LABEL, fused_adam, has_step_hooks
 from gradgrad._torch.placeholders import pop_function_mode, push_function_mode
 
+_NEED_NO_MODE = ("torch.optim.", "gradgrad._optim.lbfgs", "gradgrad._optim.broyden")
+
 
 class _Stepping(threading.local):
     mode: RecordingMode | None = None  # The mode that is off until the step ends.
@@ -36,7 +38,7 @@ def _return() -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     mode = recording_mode(even_resting=True)
-    ours = type(optimizer).__module__.startswith("torch.optim.")
+    ours = type(optimizer).__module__.startswith(_NEED_NO_MODE)
     if mode is None or not ours or has_step_hooks(optimizer) or mode.session.undo is not None:
         return None
     if optimizer.defaults.get("differentiable"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,7 @@ def _follow(
 def _apply(step: Step) -> list[Jet]:
     rule = RULES.get(kind_of(step.node))
     try:
-        jets = NotImplemented if rule is None or _is_complex(step) else rule(step)
+        jets = NotImplemented if rule is None or _is_complex(step) else rule(_on_device(step))
     except NotSaved:
         jets = NotImplemented
     if jets is NotImplemented:
@@ -99,6 +100,14 @@ def _apply(step: Step) -> list[Jet]:
                 jets[place] = {c: t.to(dtype) for c, t in jets[place].items()}
                 break
     return jets
+
+
+def _on_device(step: Step) -> Step:
+    """A CPU scalar may meet a GPU's tensor. Its channels are no scalar, and may not."""
+    device = step.results[0].device
+    if device.type == "cpu":
+        return step
+    return replace(step, inputs=[{c: t.to(device) for c, t in jet.items()} for jet in step.inputs])
 
 
 def _is_complex(step: Step) -> bool:

@@ -1,6 +1,6 @@
 """The autograd engine: the one door that every backward pass goes through, and its nodes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -76,6 +76,19 @@ def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 found.append(parent)
+
+
+def leaves_below(outputs: Sequence[Any], leaves: Sequence[Any]) -> list[frozenset[int]]:
+    """For each of `outputs`, the places in `leaves` of those that its graph leads to."""
+    places = {id(leaf): place for place, leaf in enumerate(leaves)}
+    found = []
+    for output in outputs:
+        ends = [
+            output,
+            *(getattr(node, "variable", None) for node in nodes_below([output.grad_fn])),
+        ]
+        found.append(frozenset(places[id(end)] for end in ends if id(end) in places))
+    return found
 
 
 def unpacking_error(node: Node) -> str:

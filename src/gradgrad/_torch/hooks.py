@@ -6,12 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.hooks import BackwardHook
-
-from gradgrad._torch.internals import MODULE_HOOKS
-
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 # Each node, built in or not, adds a hook by calling this static method of `autograd.Function`.
 ADD_NODE_HOOK = "_register_hook"

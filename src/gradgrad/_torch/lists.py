@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._torch.names import private
+from gradgrad._torch.tracing import scaled
 
 
 def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -22,3 +23,10 @@ _flatten = private(
 def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     """A new vector of all their entries. PyTorch would give a view of a single tensor."""
     return _flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """For tensors of one dtype."""
+    if tensors[0].is_floating_point():
+        return list(scaled(tensors, 1))  # Allocates without a call for each tensor.
+    return [tensor.clone() for tensor in tensors]

@@ -24,10 +24,11 @@ _KEY = "TESTING_ONLY_GenericWrapper"
 _NEEDED = """DisableTorchFunctionSubclass _EnableTorchFunction _dispatch_get_all_op_names
 _dispatch_library _is_fwd_grad_enabled _is_torch_function_mode_enabled _is_tracing DispatchKeySet
 _parse_dispatch_key _pop_torch_function_stack _push_on_torch_function_stack _storage_Use_Count
-_swap_tensor_impl _disabled_torch_function_impl TensorBase"""
+_swap_tensor_impl _disabled_torch_function_impl TensorBase _is_torch_function_enabled"""
 _libraries: list[Any] = []  # A library takes its kernels with it when it is freed.
 
 without_subclasses = _C.DisableTorchFunctionSubclass
+subclasses_are_on = _C._is_torch_function_enabled
 DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 NO_HANDLER = _C._disabled_torch_function_impl
 

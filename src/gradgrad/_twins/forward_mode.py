@@ -46,6 +46,14 @@ def scatter_reduce(*args: Any, **kwargs: Any) -> Any:
     )
 
 
+@twin_of(torch.nn.functional.dropout, forward_only=True)
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Off the CPU, dropout is one fused kernel, whose backward pass has no forward rule."""
+    if input.is_cpu or inplace or not training:
+        return NotImplemented
+    return input * torch.nn.functional.dropout(torch.ones_like(input), p)
+
+
 def sparing_the_graph(op: Any, *args: Any, **kwargs: Any) -> Any:
     """`op`, whose forward rule works in place outside `torch.func`, and so breaks its own graph."""
     breaks = carries_tangents() and not transforms_active() and torch.is_grad_enabled()

@@ -1,1 +1,0 @@
-from tests.compile.conftest import built  # noqa: F401
