@@ -137,7 +137,7 @@ def class_attribute():
 
 def optional(thing):
     try:
-        return thing.new
+        return thing.gain
     except AttributeError:
         return 1.0
 
@@ -189,8 +189,8 @@ CASES = {
     "numpy scalar": lambda: entry([np.float32(2)], lambda a: a[0], 0, np.float32(3)),
     "item of a loop": lambda: attribute(Settings, lambda s: sum(e.own for e in [s])),
     "class of an object": class_attribute,
-    "absent, then set": lambda: attribute(Settings, optional, "new"),
-    "attribute of a tensor": lambda: attribute(lambda: torch.ones(()), optional, "new"),
+    "absent, then set": lambda: attribute(Settings, optional, "gain"),
+    "attribute of a tensor": lambda: attribute(lambda: torch.ones(()), optional, "gain"),
     "tensor in place": lambda: tensor(lambda s: s.t.mul_(2)),
     "tensor replaced": lambda: tensor(lambda s: setattr(s, "t", s.t * 2)),
     "tensor data": lambda: tensor(lambda s: setattr(s.t, "data", points())),

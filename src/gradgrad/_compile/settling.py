@@ -12,6 +12,7 @@ from gradgrad._compile.relatives import ancestors_among, related
 from gradgrad._compile.replays import replayed, replaying
 from gradgrad._record.derivatives import spent_by
 from gradgrad._record.inputs import is_unchanged
+from gradgrad._record.layouts import Axis
 from gradgrad._record.ops import shown
 from gradgrad._record.placeholders import Handle, expose
 from gradgrad._record.recording import Recording, Slot, never, reach
@@ -100,7 +101,15 @@ def _with_their_relatives(group: list[Handle], live: list[Handle]) -> list[Handl
 
 def _computed_for(group: Sequence[Handle]) -> dict[Handle, Slot | None]:
     """What each handle's tensor is, or is a view of. `None` for a view of a real tensor."""
-    alone = lambda h: h.memory is None or (len(h.memory.handles) == 1 and h.memory.home is None)  # noqa: E731
+
+    def alone(handle: Handle) -> bool:
+        if handle.memory is None:
+            return True
+        # A program's results are packed, which a write, or `reshape`, could tell from other views.
+        axes = [axis for axis in handle.slot.layout.form.axes if axis is not Axis.SINGLE]
+        packed = axes == [Axis.SPACED] or all(axis is Axis.PACKED for axis in axes)
+        return packed and len(handle.memory.handles) == 1 and handle.memory.home is None
+
     return {
         handle: None
         if _source(handle) is not None

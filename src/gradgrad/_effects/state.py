@@ -52,7 +52,7 @@ class _Unknown(Exception):
 
 
 class _Code(NamedTuple):
-    globals: frozenset[str]
+    globals: frozenset[tuple[str, ...]]  # Each with the attributes that are read straight from it.
     attributes: frozenset[str]
     unsafe: str | None
     stores: bool  # To a global, or to an attribute of anything but its first argument.
@@ -62,10 +62,16 @@ class _Code(NamedTuple):
 @lru_cache(4096)
 def _read(code: CodeType) -> _Code:
     names, attributes, unsafe, stores, mutates = set(), set(), None, False, False
-    previous = None
+    previous, chains, chain = None, [], None
     for op in dis.get_instructions(code):
+        if op.opname == "EXTENDED_ARG":
+            continue
+        if chain is not None and op.opname in ("LOAD_ATTR", "LOAD_METHOD") and not op.is_jump_target:
+            chain.append(op.argval)
+        else:
+            chain = None
         if op.opname.endswith("_GLOBAL"):
-            names.add(op.argval)
+            chains.append(chain := [op.argval])
             stores |= op.opname != "LOAD_GLOBAL"
         elif op.opcode in dis.hasname:
             attributes.add(op.argval)
@@ -76,6 +82,7 @@ def _read(code: CodeType) -> _Code:
         unsafe = op.opname.lower() if op.opname in _UNSAFE_OPCODES else unsafe
         loaded = op.argval if op.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) else None
         previous = loaded[-1] if isinstance(loaded, tuple) else loaded
+    names.update(map(tuple, chains))
     for name in attributes:
         if name in _UNSAFE_NAMES or (name.startswith("__") and name not in _SAFE_DUNDERS):
             unsafe = name
@@ -150,6 +157,8 @@ class Reach:
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
+        if thing is Tensor or thing is nn.Parameter or thing is torch.dtype:
+            return
         if kind in _VALUES or isinstance(thing, enum.Enum) or internals.is_flag(thing):
             return
         if isinstance(thing, Tensor) and kind.__module__.startswith("gradgrad."):
@@ -168,11 +177,7 @@ class Reach:
         elif kind is FunctionType:
             self._function(thing)
         elif kind is ModuleType:
-            # A library's makes names lazily, and its guard then sees them appear.
-            lazy = internals.is_stateless(thing.__name__) or "-packages" in str(
-                vars(thing).get("__file__")
-            )
-            if "__getattr__" in vars(thing) and not lazy:
+            if "__getattr__" in vars(thing):
                 raise _Unknown(f"the module {thing.__name__}")
             self._table(vars(thing))
         elif kind is MethodType:
@@ -218,11 +223,8 @@ class Reach:
         self._test("{}.__code__ is {}", function, function.__code__)
         if internals.is_layer(module):
             # PyTorch's layers read only their own attributes, but what they call may be patched.
-            for name in code.globals & names.keys():
-                self._test("{}[{}] is {}", names, name, names[name])
-                if type(names[name]) is ModuleType:
-                    for inner in code.attributes & (table := vars(names[name])).keys():
-                        self._test("{}[{}] is {}", table, inner, table[inner])
+            for chain in code.globals:
+                self._global(names, chain, follows=False)
             return
         if code.unsafe:
             raise _Unknown(f"`{code.unsafe}` in {function.__name__}")
@@ -235,12 +237,25 @@ class Reach:
             self._test(f"{{}}.{name} is {{}}", function, getattr(function, name))
         self._pending += (function.__defaults__, function.__kwdefaults__)
         self.is_constant &= all(type(x) in _VALUES for x in function.__defaults__ or ())
-        for name in code.globals:
-            if name in names:
-                self._entry(names, name)
-            else:
-                self._test("{} not in {}", name, names)
-                self._entry(vars(builtins), name) if name in vars(builtins) else None
+        for chain in code.globals:
+            if chain[0] not in names:
+                self._test("{} not in {}", chain[0], names)
+            self._global(names if chain[0] in names else vars(builtins), chain, follows=True)
+
+    def _global(self, table: dict[str, Any], chain: tuple[str, ...], *, follows: bool) -> None:
+        """Of a module that the code only reads a name from, no other name matters."""
+        name, *rest = chain
+        if name not in table:
+            if follows and "__getattr__" in table:
+                raise _Unknown(f"`{name}`, which a module makes on demand")
+            self._test("{} not in {}", name, table)
+        elif rest and type(table[name]) is ModuleType:
+            self._test("{}[{}] is {}", table, name, table[name])
+            self._global(vars(table[name]), tuple(rest), follows=follows)
+        elif follows:
+            self._entry(table, name)
+        else:
+            self._test("{}[{}] is {}", table, name, table[name])
 
     def _class(self, kind: type, *, made: bool) -> None:
         """With `made`, the code holds the class itself, and so may make instances."""
