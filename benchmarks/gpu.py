@@ -12,12 +12,14 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_race import COLUMNS, GpuRace
+from benchmarks.gpu_race import COLUMNS, LOOPS, STEPS, GpuRace
+from benchmarks.gpu_steps import LOOP_STEPS
 from benchmarks.race import installed
 from benchmarks.workloads import WORKLOADS
 
@@ -66,16 +68,29 @@ def table(results, titles, number):
 
 
 def benchmark_sections(results, titles):
-    yield "## Milliseconds for a step"
-    yield table(results, titles, lambda entry: f"{entry['ms']:.3g}")
-    yield "## CPU seconds for the first steps, from an empty cache"
-    yield table(results, titles, lambda entry: f"{entry['first']['cpu']:.0f}")
+    if steps := [title for title in titles if title not in LOOPS]:
+        yield "## Milliseconds for a step"
+        yield table(results, steps, lambda entry: f"{entry['ms']:.3g}")
+        yield "## CPU seconds for the first steps, from an empty cache"
+        yield table(results, steps, lambda entry: f"{entry['first']['cpu']:.0f}")
+    if loops := [title for title in titles if title in LOOPS]:
+        yield "## Milliseconds for a step of a whole loop, with Adam"
+        yield table(results, loops, lambda entry: f"{entry['ms'] / LOOP_STEPS:.3g}")
     yield "\n".join(
         f"- {name}, {title}: {entry['failure']}"
         for name, entries in results.items()
         for title, entry in entries.items()
         if "failure" in entry
     )
+
+
+def heats(options, memory):
+    """The workloads and the contenders that share the GPU's memory at one time."""
+    for group in (STEPS, LOOPS):
+        if titles := [title for title in options.columns if title in group]:
+            at_once = max(1, memory // _WORKER_BYTES // len(titles))
+            for first in range(0, len(options.workloads), at_once):
+                yield options.workloads[first : first + at_once], titles
 
 
 def main(arguments=None):
@@ -93,10 +108,11 @@ def main(arguments=None):
             race = GpuRace(
                 options, lambda news: print(f"{time.monotonic() - began:4.0f} s  {news}")
             )
-            at_once = max(1, gpu.total_memory // _WORKER_BYTES // len(options.columns))
-            for first in range(0, len(options.workloads), at_once):
-                results |= race(options.workloads[first : first + at_once], wait)
-                (options.out / "results.json").write_text(json.dumps(results, indent=1))
+            with tempfile.TemporaryDirectory() as caches:
+                for names, titles in heats(options, gpu.total_memory):
+                    for name, entries in race(names, titles, Path(caches), wait).items():
+                        results.setdefault(name, {}).update(entries)
+                    (options.out / "results.json").write_text(json.dumps(results, indent=1))
         failed = any(wait())
     finally:
         for process in checks.values():

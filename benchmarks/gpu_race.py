@@ -1,10 +1,8 @@
 """The race on a GPU. Contenders compile side by side, each from an empty cache, then take turns."""
 
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from threading import Lock
 
 from benchmarks import gpu_steps, reference, worker
@@ -14,7 +12,7 @@ from benchmarks.rewritten import REWRITTEN
 from benchmarks.worker import Failure, Worker
 
 # Title: the builder in `gpu_steps`, and its form for a workload, or None if it sits that one out.
-COLUMNS = {
+STEPS = {
     "eager": ("eager", lambda name: ""),
     "eager in a CUDA graph": ("eager", lambda name: "graph"),
     "torch.compile + func": ("functional", lambda name: CONTENDERS["func"].forms(name)[0]),
@@ -25,6 +23,12 @@ COLUMNS = {
         lambda name: "operators" if name in REWRITTEN else None,
     ),
 }
+LOOPS = {
+    "eager loop": ("loop", lambda name: "eager"),
+    "gradgrad loop": ("loop", lambda name: "no graphs"),
+    "gradgrad loop, graphs": ("loop", lambda name: "graphs"),
+}
+COLUMNS = STEPS | LOOPS
 
 
 class GpuRace(Race):
@@ -35,18 +39,21 @@ class GpuRace(Race):
         with self._starting:
             return Worker(os.cpu_count(), self.options.limit, stock_malloc=True)
 
-    def __call__(self, names, wait_for_quiet):
+    def __call__(self, names, titles, caches, wait_for_quiet):
         """For each workload, an entry for each contender. All stay in memory until timed."""
         results = {name: {} for name in names}
         with ExitStack() as stack, ThreadPoolExecutor(self.options.jobs) as pool:
             right = {name: pool.submit(self._reference, name) for name in names}
             pending = {name: [] for name in names}
             # The slowest to compile start first.
-            for title, (builder, form_of) in reversed(COLUMNS.items()):
+            for title in reversed(titles):
+                builder, form_of = COLUMNS[title]
                 for name in names:
-                    if title in self.options.columns and (form := form_of(name)) is not None:
+                    if (form := form_of(name)) is not None:
                         entry = results[name][title] = {}
-                        job = f"benchmarks.gpu_steps:{builder}", name, form
+                        # A loop finds the kernels that the step of the same form has compiled.
+                        cache = caches / name / (form.replace(" ", "-") or builder)
+                        job = f"benchmarks.gpu_steps:{builder}", name, form, cache
                         ready = pool.submit(self._ready, stack, job, entry, right[name])
                         pending[name].append((entry, ready))
             running = [
@@ -64,10 +71,9 @@ class GpuRace(Race):
             return process.call(gpu_steps.float64_gradients, name)
 
     def _ready(self, stack, job, entry, right):
-        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         process = stack.enter_context(self.worker())
         try:
-            gradients, entry["first"] = process.call(worker.prepare, *job, cache)
+            gradients, entry["first"] = process.call(worker.prepare, *job)
             entry["error"] = reference.error(gradients, right.result())
             if not entry["error"] <= reference.TOLERANCE:
                 raise Failure(f"wrong gradients, off by {entry['error']:.2g}")

@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,6 +15,7 @@ from benchmarks.rewritten import REWRITTEN
 from benchmarks.steps import Step
 
 _WARM_UP = 5  # Every contender that records a CUDA graph has done so by then.
+LOOP_STEPS = 5  # A block is entered once for this many.
 
 
 def _workload(name):
@@ -30,6 +32,11 @@ def _twice_differentiable(model):
     cudnn = torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
     with sdpa_kernel(SDPBackend.MATH), cudnn:
         yield
+
+
+def _for_eager(name, model):
+    # With no second derivative to take, this one can keep cuDNN.
+    return nullcontext() if name == "adversarial_text" else _twice_differentiable(model)
 
 
 def _arrays(tensors):
@@ -61,11 +68,9 @@ def float64_gradients(name):
 
 def eager(name, _, form, cache):
     model, loss, args = _workload(name)
-    # With no second derivative to take, this one can keep cuDNN.
-    needs_care = name != "adversarial_text"
 
     def run():
-        with _twice_differentiable(model) if needs_care else nullcontext():
+        with _for_eager(name, model):
             loss(*args).backward()
 
     if form != "graph":
@@ -107,3 +112,31 @@ def gradgrad(name, _, form, cache):
     return _step(
         lambda: compiled(*args).backward(), lambda _: _weight_gradients(model), model.zero_grad
     )
+
+
+def loop(name, _, form, cache):
+    """Whole steps with Adam. Its learning rate is zero, so that the gradients can be checked."""
+    import gradgrad as gg
+    from gradgrad._backend import backends
+
+    with_inductor.use_cache(cache)
+    model, loss, args = _workload(name)
+    optimizer, block = torch.optim.Adam(model.parameters(), lr=0), gg.compiling()
+    if form != "eager":
+        # A block has no switch for graphs.
+        build, graphs = backends.build, form == "graphs"
+        mock.patch.object(
+            backends, "build", lambda graph, **_: build(graph, "auto", graphs)
+        ).start()
+
+    def run():
+        with _for_eager(name, model) if form == "eager" else block:
+            for _ in range(LOOP_STEPS):
+                optimizer.zero_grad()
+                loss(*args).backward()
+                optimizer.step()
+
+    step = _step(run, lambda _: _weight_gradients(model))
+    if form != "eager" and block._report.compiled < (_WARM_UP - 1) * LOOP_STEPS:
+        raise RuntimeError(" ".join(block.explain().split()))
+    return step
