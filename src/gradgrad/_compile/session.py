@@ -15,7 +15,7 @@ from gradgrad._compile.settling import expose_leaves, settle
 from gradgrad._record.derivatives import spent_by
 from gradgrad._record.entry import recording
 from gradgrad._record.placeholders import HANDLES, Handle, expose, make_real
-from gradgrad._record.recording import Structure, next_serial
+from gradgrad._record.recording import Structure, is_spent, next_serial
 from gradgrad._trace.refusal import Untraceable
 
 MayBuild = Callable[[Structure, Habits, bool], bool | Untraceable]
@@ -23,7 +23,6 @@ MayBuild = Callable[[Structure, Habits, bool], bool | Untraceable]
 # After this many steps in a row that gained nothing, noting stops for ever longer rests.
 _PATIENCE = 8
 _LONGEST_REST = 1024
-_COPIES_BETWEEN_SWEEPS = 64 << 20
 
 
 class Compiler(Evaluation):
@@ -42,7 +41,6 @@ class Compiler(Evaluation):
         self.rehearses = False  # Whether backward passes are to leave gradients alone.
         self._marks = [0, 0]  # The serials of the last two sweeps or backward passes.
         self._obstacles = self._fruitless = self._rest_steps = 0
-        self._copy_limit = _COPIES_BETWEEN_SWEEPS
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -128,7 +126,7 @@ class Compiler(Evaluation):
             waiting = [x for x in roots if id(x) in HANDLES]
             slots = self.slots(waiting)
             spent = spent_by(slots)
-            if any(slot.spent for slot in spent):
+            if any(map(is_spent, spent)):
                 raise second_backward()
             loss = (
                 slots[0] if len(roots) == len(slots) == 1 and slots[0].layout.numel == 1 else None
@@ -153,7 +151,7 @@ class Compiler(Evaluation):
             self._end_step()
 
     def _end_step(self) -> None:
-        self._copy_limit = max(self._copy_limit, 4 * self.inputs.bytes)
+        self.copy_limit = max(self.copy_limit, 4 * self.inputs.bytes)
         done = [h for h in self.live() if _is_done(h)]
         if done:
             settle(self, done, compiles=False, last=False)
@@ -210,9 +208,6 @@ class Compiler(Evaluation):
 
     def has_gained(self) -> bool:
         return bool(self.programs_run) and self.report.refusal is None
-
-    def is_due(self) -> bool:
-        return self.inputs.bytes > self._copy_limit
 
 
 _CALLS_IN_A_LONG_STEP = 2048

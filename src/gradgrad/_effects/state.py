@@ -66,7 +66,11 @@ def _read(code: CodeType) -> _Code:
     for op in dis.get_instructions(code):
         if op.opname == "EXTENDED_ARG":
             continue
-        if chain is not None and op.opname in ("LOAD_ATTR", "LOAD_METHOD") and not op.is_jump_target:
+        if (
+            chain is not None
+            and op.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            and not op.is_jump_target
+        ):
             chain.append(op.argval)
         else:
             chain = None

@@ -10,7 +10,7 @@ from gradgrad._record import ops
 from gradgrad._record.inputs import source_of
 from gradgrad._record.outcomes import outcome_of_last
 from gradgrad._record.placeholders import HANDLES, make_real, value_of
-from gradgrad._record.recording import Slot, reach
+from gradgrad._record.recording import Slot, by_serial, is_spent, reach
 from gradgrad._record.session import CannotWait, Session
 from gradgrad._record.templates import Parts
 from gradgrad._record.variants import Outcome
@@ -56,7 +56,8 @@ def note_derivative(
 
 def _between(targets: Sequence[Slot], ends: Sequence[Slot]) -> list[Slot]:
     """The calls that lead from `targets` to `ends`, along values that require grad."""
-    first = min(target.serial for target in targets)
+    # A real target has a history from before its slot was made, and other slots may too.
+    first = min([0 if target.op is None else target.serial for target in targets])
     found: set[Slot] = set()
     real: list[Slot] = []
     pending = list(ends)
@@ -66,16 +67,15 @@ def _between(targets: Sequence[Slot], ends: Sequence[Slot]) -> list[Slot]:
             found.add(slot)
             if slot.op is None:
                 real.append(slot)
-            # A real target has a history from before its slot was made, and other slots may too.
-            elif slot.serial > first or any(target.op is None for target in targets):
+            elif slot.serial > first:
                 pending += slot.args
     _check_real(targets, real)
     reached, inside = set(targets), []
-    for slot in sorted(found, key=lambda slot: slot.serial):
+    for slot in sorted(found, key=by_serial):
         if not reached.isdisjoint(slot.args):
             reached.add(slot)
             inside.append(slot)
-    if any(slot.spent for slot in inside):
+    if any(map(is_spent, inside)):
         raise CannotWait(Untraceable("differentiates a graph that a backward pass has freed"))
     return inside
 
@@ -117,22 +117,24 @@ def backward(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     session.backward(roots, run, bool(kwargs.get("retain_graph") or kwargs.get("create_graph")))
 
 
-def spent_by(roots: Sequence[Slot]) -> list[Slot]:
+def spent_by(roots: Sequence[Slot]) -> set[Slot]:
     """The values that a backward pass from `roots` leaves with a freed history."""
-    found: set[Slot] = set()
+    found: set[Any] = set()
     pending = list(roots)
-    while pending:
-        slot = pending.pop()
+    for slot in pending:
         if slot.op is not None and slot not in found:
             found.add(slot)
-            args = slot.args
-            pending += [args[index] for index in slot.op.through]
-    spent: dict[Slot, None] = {}
-    for slot in sorted(found, key=lambda slot: slot.serial):
-        op: Any = slot.op
-        if op.saves or any(slot.args[index] in spent for index in op.through):
-            spent[slot] = None
-    return list(spent)
+            for index in slot.op.through:
+                pending.append(slot.args[index])
+    spent: set[Slot] = set()
+    for slot in sorted(found, key=by_serial):
+        if slot.op.saves:
+            spent.add(slot)
+            continue
+        for index in slot.op.through:
+            if slot.args[index] in spent:
+                spent.add(slot)
+    return spent
 
 
 BACKWARD = (Tensor.backward, torch.autograd.backward)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.profiler import record_function
 
 from gradgrad._autodiff.mode import higher_order_as
 from gradgrad._autodiff.patches import Patches, patched
@@ -85,7 +86,10 @@ _for_subclasses.add(Tensor, "__new__", subclasses.wrap_constructor)
 _for_subclasses.add(Tensor, "_make_subclass", subclasses.needing_real_tensors)
 _for_subclasses.add(Tensor, "as_subclass", lambda original: subclasses.as_subclass)
 
-_for_optimizers.add(torch.autograd.profiler.record_function, "__exit__", optimizers.wrap_label_exit)
+_for_optimizers.add(record_function, "__enter__", optimizers.wrap_label_enter)
+_for_optimizers.add(record_function, "__exit__", optimizers.wrap_label_exit)
+_for_optimizers.add(torch.optim.Optimizer, "zero_grad", optimizers.wrap_zero_grad)
+_for_optimizers.add(nn.Module, "zero_grad", optimizers.wrap_zero_grad)
 _for_optimizers.add(ADAM, "adam", optimizers.wrap_adam)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradgrad._record.layouts import layout_of
 from gradgrad._record.recording import Slot, next_serial
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.placeholders import is_lent, plain
+from gradgrad._torch.placeholders import PLAIN, has_own_dispatch, is_dense, is_lent, plain
 from gradgrad._torch.tracing import storage_id, version
 
 
@@ -29,12 +29,18 @@ class Inputs:
 
     def slot(self, tensor: Tensor) -> Slot:
         with without_function_modes():
-            reference = self._slots.get(id(tensor))
-            slot = reference and reference()
-            if slot is None or not self._still_holds(slot, tensor):
-                slot = Slot(None, (), (), layout_of(tensor))
-                self.bind(slot, tensor)
-            return slot
+            return self._held(tensor) or self._new(tensor)
+
+    def slot_if_dense(self, tensor: Tensor) -> Slot | None:
+        with without_function_modes():
+            if (slot := self._held(tensor)) is not None:
+                return slot
+            own = type(tensor) not in PLAIN and has_own_dispatch(type(tensor))
+            return None if own or not is_dense(tensor) else self._new(tensor)
+
+    def _new(self, tensor: Tensor) -> Slot:
+        self.bind(slot := Slot(None, (), (), layout_of(tensor)), tensor)
+        return slot
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         """From now on `slot` is the real `tensor`."""
@@ -51,16 +57,18 @@ class Inputs:
         self.bytes += slot.layout.bytes
         self._slots[id(tensor)] = weakref.ref(slot)
 
-    def _still_holds(self, slot: Slot, tensor: Tensor) -> bool:
-        if slot.tensor is not tensor or version(tensor) != slot.version:
-            return False
-        if tensor.requires_grad != slot.layout.requires_grad:
-            return False
-        written = max(self._all_written, self._written.get(slot.memory, 0))
-        if slot.checked > written and not slot.lent:
-            return True
+    def _held(self, tensor: Tensor) -> Slot | None:
+        """The slot that `tensor` had, if it still holds the same."""
+        reference = self._slots.get(id(tensor))
+        if reference is None or (slot := reference()) is None or slot.tensor is not tensor:
+            return None
+        if version(tensor) != slot.version or tensor.requires_grad != slot.layout.requires_grad:
+            return None
+        checked = slot.checked
+        if checked > self._all_written and checked > self._written.get(slot.memory, 0):
+            return slot if not slot.lent or is_unchanged(slot) else None
         slot.checked, slot.memory, slot.lent = next_serial(), storage_id(tensor), is_lent(tensor)
-        return is_unchanged(slot)
+        return slot if is_unchanged(slot) else None
 
     def may_change(self, tensors: Iterable[Tensor] | None = None) -> None:
         """A call may be about to write to `tensors`, or, by default, to anything."""

@@ -71,12 +71,13 @@ def form_of(
 class Layout:
     """Equal layouts are mostly one object, so that they are quick to look up by."""
 
-    __slots__ = ("bytes", "form", "numel", "requires_grad", "shape", "strides")
+    __slots__ = ("bytes", "form", "numel", "requires_grad", "shape", "shell", "strides")
 
     def __init__(self, form: Form, shape: Sequence[int]) -> None:
         self.form, self.shape, self.strides = form, torch.Size(shape), form.strides(shape)
         self.requires_grad, self.numel = form.requires_grad, self.shape.numel()
         self.bytes = self.numel * form.dtype.itemsize
+        self.shell: Any = None  # What it takes to make a placeholder, once one has been made.
 
     def blank(self) -> Tensor:
         form = self.form

@@ -24,7 +24,8 @@ from gradgrad._record.placeholders import (
     read,
     real_class,
 )
-from gradgrad._record.rules import RULES, spellings
+from gradgrad._record.repeats import REPEATS, learn, note_again
+from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule, spellings
 from gradgrad._record.session import CannotWait, NeedsValues, Session
 from gradgrad._record.templates import Parts
 from gradgrad._torch import kernels, placeholders
@@ -57,6 +58,7 @@ _ALWAYS = frozenset({*BACKWARD, torch.autograd.grad})
 # Their twins read the lengths, and then make calls whose shapes are known.
 _PACKING = (kernels.pack_padded, kernels.pad_packed)
 _PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+_VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
 _HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 
 _is_watched = placeholders.watcher()
@@ -69,7 +71,7 @@ class RecordingMode(TwinMode):
     def __init__(self, session: Session, on_new_class: Callable[[], None]) -> None:
         super().__init__()
         self.session, self._on_new_class = session, on_new_class
-        self._classes = set(_PLAIN)
+        self._classes: set[type] = set(_PLAIN)
 
     def __torch_function__(
         self,
@@ -78,12 +80,12 @@ class RecordingMode(TwinMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, session = kwargs or {}, self.session
+        session = self.session
         if func in DESCRIBES or func is set_grad_enabled:
             if not args or id(args[0]) not in HANDLES:
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
             with without_subclasses():
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
         if func in _OWN_STATE and id(args[0]) not in HANDLES:
             session.real_calls += 1
             return func(*args)
@@ -93,8 +95,13 @@ class RecordingMode(TwinMode):
         if scope.eager or _is_watched():
             session.inputs.may_change()
             return _twin_handler(self, func, types, args, kwargs)
+        repeats = REPEATS.get(func)
+        if repeats and (result := note_again(session, repeats, args, kwargs)) is not None:
+            return result
+        return self._decide(func, types, args, kwargs or {})
 
-        parts, kind = Parts((*args, kwargs)), Tensor
+    def _decide(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session, parts, kind = self.session, Parts((*args, kwargs)), Tensor
         waits, plain = func in _ALWAYS, True
         for tensor in parts.tensors:
             plain = plain and type(tensor) in _PLAIN
@@ -110,17 +117,26 @@ class RecordingMode(TwinMode):
                 if handler is not None:
                     with self:
                         return handler(func, tuple(map(real_class, types)), args, kwargs)
-            if (rule := RULES.get(func)) is not None:
-                if (result := rule(session, func, args, kwargs)) is not NotImplemented:
-                    return _as(result, kind, parts.tensors)
-            elif (body := _python_body(func, registry_version())) is not None:
+            rule, body, may_wait = _route(func, registry_version())
+            if body is not None:
                 with self:
                     if (result := expand(body, args, kwargs)) is not NotImplemented:
                         return result
-            if parts.foreign or not _may_wait(func, registry_version()):
+            counts = session.noted + 1, session.real_calls, session.exposures
+            if (
+                rule is not None
+                and (result := rule(session, func, args, kwargs)) is not NotImplemented
+            ):
+                result = _as(result, kind, parts.tensors)
+            elif parts.foreign or not may_wait:
                 raise CannotWait(Untraceable(f"calls {_name(func)}, which has to run at once"))
-            _check_dense(parts.tensors)
-            return session.note(func, parts, kind)
+            else:
+                _check_dense(parts.tensors)
+                result = session.note(func, parts, kind)
+            simple = body is None and (rule is None or rule in BY_SIGNATURE)
+            if simple and counts == (session.noted, session.real_calls, session.exposures):
+                learn(session, func, args, kwargs, result)
+            return result
         except NeedsValues:
             reason = None
         except CannotWait as stop:
@@ -129,7 +145,7 @@ class RecordingMode(TwinMode):
             session.real_calls += 1
             session.before_write(parts.tensors)
             return read(lambda *a, **k: self._eagerly(func, (), a, k), args, kwargs)
-        uncompiled = _may_wait(func, registry_version()) and func not in RULES
+        uncompiled = _may_wait(func) and func not in RULES
         uncompiled |= reason.what == HISTORY and not session.exposures
         with interrupted(session, parts.tensors, reason, uncompiled) as watch:
             return watch(self._at_once(func, types, args, kwargs, parts))
@@ -250,9 +266,8 @@ def _updates_weights(func: Any, tensors: Sequence[Tensor]) -> bool:
     """Whether a write is one that the caller's `no_grad` was meant for."""
     bases = [base_of(x) for x in tensors if x.requires_grad]
     sets_a_flag = func.__name__ in ("requires_grad_", "__set__")
-    return not sets_a_flag and (
-        all(x.is_leaf for x in bases) or bases[0] is base_of(tensors[0]) and bases[0].is_leaf
-    )
+    first = bool(bases) and bases[0] is base_of(tensors[0]) and bases[0].is_leaf
+    return not sets_a_flag and (first or all(x.is_leaf for x in bases))
 
 
 def _check_dense(tensors: Sequence[Tensor]) -> None:
@@ -269,7 +284,12 @@ def _name(func: Any) -> str:
 
 
 @lru_cache(4096)
-def _python_body(func: Any, _version: int) -> Callable[..., Any] | None:
+def _route(func: Any, _version: int) -> tuple[Rule | None, Callable[..., Any] | None, bool]:
+    rule = RULES.get(func)
+    return rule, None if rule else _python_body(func), _may_wait(func)
+
+
+def _python_body(func: Any) -> Callable[..., Any] | None:
     """The user's own Python behind `func`, which has to run on each call."""
     if func in _PACKING or (func in TWINS and not is_built_in(TWINS[func])):
         return TWINS[func]
@@ -282,8 +302,7 @@ def is_built_in(twin: Any) -> bool:
     return str(getattr(getattr(twin, "func", twin), "__module__", "")).startswith("gradgrad.")
 
 
-@lru_cache(4096)
-def _may_wait(func: Any, _version: int) -> bool:
+def _may_wait(func: Any) -> bool:
     """Whether `func` is PyTorch's own, and does nothing that a probe would miss."""
     if func in TWINS and not is_built_in(TWINS[func]):
         return False
@@ -292,15 +311,7 @@ def _may_wait(func: Any, _version: int) -> bool:
     if type(func) is FunctionType:
         return func.__module__ in _PURE_MODULES
     if getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
-        return func.__name__ == "__get__" and _name(func) in (
-            "T",
-            "mT",
-            "H",
-            "mH",
-            "real",
-            "imag",
-            "data",
-        )
+        return func.__name__ == "__get__" and _name(func) in _VIEW_ATTRIBUTES
     home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
     return home.partition(".")[0] == "torch"
 
@@ -312,4 +323,4 @@ def _may_write(func: Any) -> bool:
         return name.startswith(("__i", "__set", "__array", "__dlpack")) and name != "__iter__"
     if name.endswith(("_", *_HIDDEN_WRITES)) or name in ("numpy", "data_ptr", "untyped_storage"):
         return True
-    return type(func) in ATEN_TYPES or not _may_wait(func, 0)
+    return type(func) in ATEN_TYPES or not _may_wait(func)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._record.mode import RecordingMode, recording_mode
+from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.optimizers import STEP_LABEL, fused_adam, has_step_hooks
 from gradgrad._torch.placeholders import pop_function_mode, push_function_mode
 
@@ -75,6 +76,28 @@ def wrap_label_exit(original: Any) -> Any:
                 _return()
 
     return leave
+
+
+def wrap_zero_grad(original: Any) -> Any:
+    def zero_grad(owner: Any, set_to_none: bool = True) -> None:
+        if set_to_none is not True or (mode := recording_mode(even_resting=True)) is None:
+            return original(owner, set_to_none)
+        mode.session.real_calls += 1
+        try:
+            pop_function_mode()
+            return original(owner, set_to_none)
+        finally:
+            push_function_mode(mode)
+
+    return zero_grad
+
+
+def wrap_label_enter(original: Any) -> Any:
+    def enter(label: Any) -> Any:
+        with without_function_modes():
+            return original(label)
+
+    return enter
 
 
 def wrap_adam(original: Any) -> Any:

@@ -17,7 +17,7 @@ from gradgrad._record.ops import View
 from gradgrad._record.recording import Slot
 from gradgrad._record.templates import Parts
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.placeholders import maker, swap, without_subclasses
+from gradgrad._torch.placeholders import make_shell, shell_arguments, swap, without_subclasses
 from gradgrad._torch.pytree import map_tensors
 from gradgrad.errors import DerivativeError
 
@@ -73,7 +73,7 @@ class Handle(weakref.ref[Tensor]):
     path: tuple[View, ...]
     slot: Slot
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def join(self, memory: Memory | None, path: tuple[View, ...] = ()) -> None:
         if self.memory is not None:
@@ -81,6 +81,14 @@ class Handle(weakref.ref[Tensor]):
         self.memory, self.path = memory, path
         if memory is not None:
             memory.handles[self.key] = self
+
+    def show(self, base: Tensor, slot: Slot, view: View) -> None:
+        """Make this the `view` of `base`, whose contents are `slot`."""
+        if (of := HANDLES.get(id(base))) is not None:
+            self.join(of.shared(), (*of.path, view))
+        else:
+            self.join(memory := Memory(slot), (view,))
+            memory.source = base
 
     def shared(self) -> Memory:
         if self.memory is None:
@@ -146,15 +154,11 @@ def _caught(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _shell(layout: Layout, kind: type[Tensor]) -> Tensor:
-    form = layout.form
-    return maker(_caught)(
-        Placeholder if kind is Tensor else placeholder_class(kind),
-        layout.shape,
-        layout.strides,
-        dtype=form.dtype,
-        device=form.device,
-        requires_grad=form.requires_grad,
-    )
+    if layout.shell is None:
+        form = layout.form
+        described = layout.shape, layout.strides, form.dtype, form.device, form.requires_grad
+        layout.shell = shell_arguments(_caught, *described)
+    return make_shell(Placeholder if kind is Tensor else placeholder_class(kind), *layout.shell)
 
 
 def _watch(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:

@@ -21,7 +21,7 @@ from gradgrad._record.templates import Parts
 from gradgrad._torch.tracing import version
 
 next_serial = itertools.count(1).__next__
-_by_serial = attrgetter("serial")
+by_serial, is_spent = attrgetter("serial"), attrgetter("spent")
 _KEPT_STRUCTURES = 512
 
 
@@ -129,7 +129,7 @@ class Recording:
     __slots__ = ("calls", "inputs", "numbers", "positions", "structure")
 
     def __init__(self, calls: Iterable[Slot], given: Iterable[Slot] = ()) -> None:
-        self.calls = sorted(calls, key=_by_serial)
+        self.calls = sorted(calls, key=by_serial)
         positions = self.positions = dict(zip(self.calls, itertools.count(), strict=False))
         inputs = self.inputs = [slot for slot in dict.fromkeys(given) if slot not in positions]
         positions.update(zip(inputs, itertools.count(-1, -1), strict=False))

@@ -124,7 +124,7 @@ def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str,
             return result
     session.slots([x])
     handle = HANDLES.get(id(x))
-    source = handle and handle.memory and handle.memory.source
+    source = handle.memory.source if handle and handle.memory else None
     # The leaf can stay inside the program, where nothing needs its gradient, if it is soon dropped.
     if handle is None or wanted is not True or (source is None and not session.regions):
         raise CannotWait(Untraceable("makes a leaf of a result"))
@@ -248,3 +248,7 @@ def _detach(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 _DATA = _attribute("data")
+
+# Given a placeholder, these decide by the kinds, layouts and numbers of the arguments alone. One
+# that reads a mask or an index counts a real call.
+BY_SIGNATURE = frozenset({_filled, _power, _index, _detach})

@@ -35,6 +35,7 @@ _known: dict[tuple[Any, ...], tuple[Op, Outcome | Untraceable]] = {}
 _KEPT_CALLS = 16384
 # Work that nothing reads or differentiates is done after this many calls, so that it can be freed.
 _CALLS_BETWEEN_SWEEPS = 4096
+_COPIES_BETWEEN_SWEEPS = 64 << 20
 
 
 class CannotWait(Exception):
@@ -76,7 +77,7 @@ class Session:
         self.detaches = False  # Whether the caller has gradients off, and no write takes a history.
         self.constants: list[Tensor] = []  # Made at once, from nothing but numbers.
         self.real_calls = self.exposures = self.noted = 0
-        self._sweep_at = _CALLS_BETWEEN_SWEEPS
+        self._sweep_at, self.copy_limit = _CALLS_BETWEEN_SWEEPS, _COPIES_BETWEEN_SWEEPS
 
     def value(self, handle: Handle) -> Tensor:
         """The contents of a placeholder, which stays one."""
@@ -99,8 +100,8 @@ class Session:
         raise NotImplementedError
 
     def is_due(self) -> bool:
-        """Whether so much has been copied that a sweep should come early."""
-        raise NotImplementedError
+        """Whether so much has been noted or copied that it is time for a sweep."""
+        return self.noted > self._sweep_at or self.inputs.bytes > self.copy_limit
 
     def rest(self, ends_step: bool) -> None:
         """Count a call that was not looked at."""
@@ -112,17 +113,15 @@ class Session:
             handle = HANDLES.get(id(tensor))
             if handle is None:
                 found.append(self.inputs.slot(tensor))
-            elif handle.owner is self and (
-                handle.memory is None or self._is_current(handle.memory)
-            ):
+            elif handle.owner is self and (handle.memory is None or self.shows(handle.memory)):
                 found.append(handle.slot)
             else:
                 make_real([tensor])
                 found.append(self.inputs.slot(tensor))
         return found if exposures == self.exposures else self.slots(tensors)
 
-    def _is_current(self, memory: Memory) -> bool:
-        """A view of a real tensor has to show each change to it."""
+    def shows(self, memory: Memory) -> bool:
+        """Whether `memory` is up to date: a view of a real tensor has to show each change to it."""
         if memory.origin is not None:
             return self.inputs.slot(memory.origin[0]) is memory.origin[2]
         return memory.source is None or self.inputs.slot(memory.source) is memory.root
@@ -135,7 +134,7 @@ class Session:
         scalars: tuple[Any, ...] | None = None,
     ) -> Any:
         """The result of `func(*args, **kwargs)`, where `parts` has `(*args, kwargs)`."""
-        if (self.noted > self._sweep_at or self.is_due()) and not self.regions:
+        if self.is_due() and not self.regions:
             self._sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
             self.sweep()
         tensors, numbers, settings = parts.tensors, parts.numbers, ops.settings()
@@ -217,11 +216,7 @@ class Session:
             if base is not None:
                 layouts = tuple([each.layout for each in slots])
                 view = View(op, tuple(numbers), base, layouts, None if one else part)
-                if (of := HANDLES.get(id(tensors[base]))) is not None:
-                    handle.join(of.shared(), (*of.path, view))
-                else:
-                    handle.join(memory := Memory(slots[base]), (view,))
-                    memory.source = tensors[base]
+                handle.show(tensors[base], slots[base], view)
             made.append(tensor)
         return made[0] if one else filled(outcome.template, made, outcome.numbers)[0]
 
@@ -291,7 +286,7 @@ class Session:
             self._reroot(handle, root)
         made = []
         for _, base, is_base in outcome.results:
-            if is_base and base in outcome.written:
+            if base is not None and is_base and base in outcome.written:
                 made.append(tensors[base])
                 continue
             tensor, handle = placeholder(next(new), self, kind)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 TENSOR, INT, FLOAT, SLICE = (object() for _ in range(4))
 
-_LITERALS = {
+LITERALS = {
     *(bool, str, complex, range, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
 }
+SEQUENCES = {tuple, list, torch.Size}
 
 
 class Constant:
@@ -51,20 +52,21 @@ class Parts:
             if kind is int or kind is float:
                 template.append(INT if kind is int else FLOAT)
                 self.numbers.append(item)
-            elif kind in _LITERALS or kind is Constant:
+            elif kind in LITERALS or kind is Constant:
                 template.append(item)
             elif isinstance(item, Tensor):
                 template.append(TENSOR)
                 self.tensors.append(item)
-            elif kind is tuple or kind is list or kind is torch.Size or _is_record(item):
+            elif kind is dict or kind is OrderedDict:
+                template.append((kind, tuple(item)))
+                if item:
+                    self.add(item.values())
+            elif kind in SEQUENCES or _is_record(item):
                 template.append((kind, len(item)))
                 self.add(item)
             elif kind is slice:
                 template.append(SLICE)
                 self.add((item.start, item.stop, item.step))
-            elif kind is dict or kind is OrderedDict:
-                template.append((kind, tuple(item)))
-                self.add(item.values())
             elif kind is torch.SymInt:
                 template.append(INT)
                 self.numbers.append(item)

@@ -39,7 +39,8 @@ def fused_adam(params: list[Tensor], grads: list[Tensor], state: Any, options: A
                 return False
     if dtype not in (torch.float32, torch.float64):
         return False
-    kernel = torch._fused_adamw_ if options.get("decoupled_weight_decay") else torch._fused_adam_
+    decoupled = options.get("decoupled_weight_decay")
+    kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
     flags = {name: options[name] for name in ("amsgrad", "maximize")}
     torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
     kernel(params, grads, *moments, steps, **numbers, **flags)

@@ -1,6 +1,6 @@
 """Tensors with no data yet: making one, catching it in C++, and turning it into a real one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -31,15 +31,29 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 subclasses_are_on = _C._is_torch_function_enabled
 DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 NO_HANDLER = _C._disabled_torch_function_impl
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+make_shell = Tensor._make_wrapper_subclass
 
 
-@cache
-def maker(catch: Callable[..., Any]) -> Callable[..., Tensor]:
-    """`make(cls, shape, strides, dtype=, device=, requires_grad=)`, for tensors with no data.
+def shell_arguments(
+    catch: Callable[..., Any],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> tuple[Any, ...]:
+    """`make_shell(cls, *arguments)` is a tensor with no data. Keywords would take longer.
 
     An ATen operator that is given such a tensor becomes `catch(op, args, kwargs)`.
     """
+    described = tuple(shape), tuple(strides), None, None, dtype, torch.strided, device
+    return *described, False, requires_grad, None, False, False, _keys(catch)
 
+
+@cache
+def _keys(catch: Callable[..., Any]) -> Any:
     def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         return catch(getattr(getattr(torch.ops.aten, packet), overload or "default"), args, kwargs)
@@ -51,7 +65,7 @@ def maker(catch: Callable[..., Any]) -> Callable[..., Tensor]:
         if name.startswith("aten::"):
             aten.impl(name, key, partial(kernel, name), False)
     _libraries.extend((others, aten))
-    return partial(Tensor._make_wrapper_subclass, _extra_dispatch_keys=_C.DispatchKeySet(key))
+    return _C.DispatchKeySet(key)
 
 
 def swap(a: Tensor, b: Tensor) -> None:
@@ -62,7 +76,8 @@ def swap(a: Tensor, b: Tensor) -> None:
 def is_exclusive(tensor: Tensor) -> bool:
     """Whether this Python object is the only way to the tensor's memory."""
     storage = tensor.untyped_storage()
-    alone = tensor._use_count() == 1 and not tensor._is_view() and not tensor.is_inference()
+    users = tensor._use_count()  # type: ignore[attr-defined]
+    alone = users == 1 and not tensor._is_view() and not tensor.is_inference()
     # One user is the tensor, and the other is `storage`.
     return alone and _C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
 
@@ -74,7 +89,7 @@ def is_lent(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """`tensor`, or an alias of it that has none of a subclass's methods."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) or has_own_dispatch(type(tensor)):
+    if type(tensor) in PLAIN or has_own_dispatch(type(tensor)):
         return tensor
     with torch.enable_grad():
         return _C.TensorBase.as_subclass(tensor, Tensor)
@@ -84,7 +99,8 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether `tensor` is an array in memory. One left over from `torch.func` is not."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
-    return not (tensor.is_meta or is_batched(tensor) or is_lazy(tensor))
+    lazy = type(tensor) not in PLAIN and is_lazy(tensor)
+    return not (tensor.is_meta or is_batched(tensor) or lazy)
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
