@@ -7,6 +7,7 @@ import pickle
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -390,7 +391,7 @@ def test_a_loop_that_gains_nothing_is_left_alone(built):
 
 
 @pytest.mark.parametrize("operators", [0, 3, 20, 45])
-def test_ctrl_c_in_a_trace_is_neither_lost_nor_fatal(operators, built, monkeypatch):
+def test_ctrl_c_in_a_trace_is_neither_lost_nor_fatal(operators, built, monkeypatch, request):
     model, x, run, left = network(), points(), Recorder.run, iter(range(operators + 1))
 
     def pressed(*args):
@@ -399,6 +400,12 @@ def test_ctrl_c_in_a_trace_is_neither_lost_nor_fatal(operators, built, monkeypat
         return run(*args)
 
     monkeypatch.setattr(Recorder, "run", pressed)
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(
+            signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
+    )
     with pytest.raises(KeyboardInterrupt), gg.compiling():
         for _ in range(3):
             penalty(model, x).backward()

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import func
 
 import gradgrad as gg
+from gradgrad._autodiff.scope import eagerly
 from tests.compile.helpers import assert_trains_alike, points
 
 USES = {
@@ -54,6 +55,22 @@ def test_a_scan_draws_as_its_python_loop_does(built):
 
     assert "3 of 4" in assert_trains_alike(loss)
     assert len(built[0].nodes) < 100
+
+
+def test_an_argument_that_turns_real_keeps_its_derivative():
+    def f(x):
+        with eagerly():
+            return x.sin().sum()
+
+    x = points()
+    with gg.compiling():
+        slope = gg.grad(f)(x)
+    torch.testing.assert_close(slope, x.cos())
+
+
+def test_vmap_refuses_a_read_of_the_argument_itself():
+    with gg.compiling(), pytest.raises(RuntimeError, match="vmap"):
+        func.vmap(lambda x: x * x.item())(points()[:, 0].requires_grad_())
 
 
 def test_vmap_still_refuses_a_read_and_a_draw():

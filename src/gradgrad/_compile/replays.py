@@ -31,7 +31,8 @@ def replayed(
     recording: Recording, outputs: Sequence[Slot], given: Callable[[Slot], Tensor]
 ) -> list[Tensor]:
     """`outputs`, with real histories. `given` has the value of each input that is a result."""
-    inputs, stale, done = [], [], [-1]
+    inputs: list[Any] = []
+    stale, done = [], [-1]
 
     def count(index: int, result: Any) -> Any:
         done[0] = index
@@ -48,6 +49,7 @@ def replayed(
                 elif is_unchanged(slot):
                     inputs.append(plain(slot.tensor))
                 else:
+                    assert slot.data is not None
                     inputs.append(rewound(source_of(slot), slot.data))
                     stale += inputs[-1:] if version(slot.tensor) != slot.version else []
             positions = [recording.positions[slot] for slot in outputs]
@@ -64,7 +66,9 @@ def _located(error: Exception, call: Slot) -> Exception:
     """The user's code has moved on from the call that failed, so its traceback misleads."""
     assert call.op is not None
     if len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{call.where or call.op.where}: in {call.op.name}: {error.args[0]}",)
+        where, name = f"{call.where or call.op.where}: ", call.op.name
+        inside = "" if name.startswith("_") else f"in {name}: "
+        error.args = (where + inside + error.args[0].removeprefix(where),)
     return error
 
 

@@ -92,7 +92,7 @@ class Compiler(Evaluation):
         slot = handle.slot
         self.real_calls += 1
         for region in self.regions:
-            if not region.exact and slot.serial > region.start:
+            if not region.exact and region.holds(slot):
                 region.broken = Untraceable("reads data inside the function of an operator")
         if handle.memory is not None and (handle.memory.source is not None or handle.memory.origin):
             # A view of a real tensor shows what that holds now.

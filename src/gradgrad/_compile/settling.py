@@ -47,7 +47,7 @@ def settle(session: Evaluation, handles: Sequence[Handle], *, compiles: bool, la
     if attach and any(map(_needs_history, group)):
         group = group if last else _with_their_relatives(group, session.live())
     for region in session.regions:
-        inside = [handle for handle in group if handle.slot.serial > region.start]
+        inside = [handle for handle in group if region.holds(handle.slot)]
         if inside and (not region.exact or any(map(_needs_history, inside))):
             reason = Untraceable("needs a real tensor inside the function of an operator")
             region.broken = region.broken or reason

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
+from gradgrad._record.ops import Pick
 from gradgrad._record.placeholders import HANDLES, make_real
 from gradgrad._record.recording import Recording, Slot, Structure, reach
 from gradgrad._record.session import CannotWait, Region, Session
@@ -105,9 +106,9 @@ def capture(
     exact: bool,
     may_write: bool = False,
 ) -> Captured:
-    """Run `call`, whose `arguments` came from `bound`. It raises `CannotWait` if no body will do."""
-    session, region = mode.session, Region(exact)
+    """Run `call`, whose `arguments` came from `bound`. Raises `CannotWait` if no body will do."""
     given = [HANDLES[id(x)].slot for x in arguments]
+    session, region = mode.session, Region(exact, given)
     try:
         session.regions.append(region)
         result = call()
@@ -151,7 +152,16 @@ def note_with_body(
         scalars = (*structure.scalars, *[None] * (len(parts.numbers) - len(structure.scalars)))
         if targets:
             return note_derivative(session, _with_body, parts, targets, scalars)
-        return session.note(_with_body, parts, scalars=scalars)
+        result = session.note(_with_body, parts, scalars=scalars)
+    # Batch norm, under an operator that wants rows apart. Only eager mode can name the layer.
+    if captured.region.writes and any(map(_may_refuse, Parts([result]).tensors)):
+        raise CannotWait(Untraceable("may mix the rows of a batch"))
+    return result
+
+
+def _may_refuse(result: Tensor) -> bool:
+    slot: Any = HANDLES[id(result)].slot if id(result) in HANDLES else None
+    return slot is not None and (slot.args[0] if isinstance(slot.op, Pick) else slot).op.checks
 
 
 def is_fit(f: Any) -> bool:

@@ -58,6 +58,7 @@ class Op:
     weight = 0  # How many ATen operators it takes.
     saves = False  # Whether its backward pass needs tensors, which a first such pass frees.
     through: Sequence[int] = ()  # The arguments that a backward pass is sure to go on to.
+    checks = False  # Whether it holds a test of its data, such as that rows do not mix.
     may_fail = False  # Whether data can make it raise.
 
     def __init__(self, name: str, scalars: Sequence[Scalar]) -> None:

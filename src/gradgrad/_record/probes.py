@@ -85,7 +85,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         raise Untraceable("draws at random inside a loop or a backward pass")
     sizes = (size for node in nodes for value in node.results if value for size in value.shape)
     free = recorder.shapes.sizes.symbols.keys()
-    if any(type(size) is not int and not size.free_symbols <= free for size in sizes):
+    if any(not isinstance(size, int) and not size.free_symbols <= free for size in sizes):
         raise Untraceable("gives a result whose shape depends on data", "Use torch.where.")
     memories = [recorder.cell(x).memory for x in args]
     written = [index for index, memory in enumerate(memories) if memory in recorder.written]
@@ -93,7 +93,8 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         raise Untraceable("changes a tensor in place")
 
     op.weight = max(op.weight, len(nodes))
-    op.may_fail = bool(recorder.effects) or any(map(_may_fail, nodes))
+    op.checks = bool(recorder.effects)
+    op.may_fail = op.checks or any(map(_may_fail, nodes))
     if alone:
         with recorder:
             _learn_backward(op, args, parts.tensors)

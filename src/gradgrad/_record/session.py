@@ -57,10 +57,15 @@ class Region:
     """
 
     exact: bool
+    arguments: Sequence[Slot]
     start: int = field(default_factory=next_serial)
     broken: Untraceable | None = None
     draws: list[tuple[Callable[[], list[Tensor]], list[Tensor]]] = field(default_factory=list)
     writes: bool = False
+
+    def holds(self, slot: Slot) -> bool:
+        """Whether `slot` stands for a value that the operator's own calls will have instead."""
+        return slot.serial > self.start or slot in self.arguments
 
 
 class Session:

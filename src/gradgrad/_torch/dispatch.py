@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradgrad._torch.names import private
+
 # These return views although their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _STATISTICS = ("running_mean", "running_var")
 
-running_node = torch._C._current_autograd_node
+running_node = private("torch._C", "_current_autograd_node")
 
 
 class KernelMode(TorchDispatchMode):

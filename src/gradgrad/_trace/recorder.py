@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgrad._ir.graph import Node, Value
+from gradgrad._torch.dispatch import is_symbolic_zero
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
@@ -284,6 +285,11 @@ class Recorder(RecordingMode):
     def cell(self, tensor: Tensor) -> Cell:
         if type(tensor) is StandIn and tensor.cell.recorder is self:
             return tensor.cell
+        if id(tensor) not in self._cells and is_symbolic_zero(tensor):
+            zeros = self.tape.apply(
+                aten.zeros.default, [*tensor.shape], dtype=tensor.dtype, device=tensor.device
+            )
+            self._cells[id(tensor)] = tensor, Cell(self, Memory(zeros), (), zeros, zeros)
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
             self.captured[ref.value], self.versions[id(tensor)] = tensor, version(tensor)
