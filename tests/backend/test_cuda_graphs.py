@@ -99,11 +99,12 @@ def test_sizes_that_recur_get_a_graph_each_up_to_a_limit(cuda, batches, replays,
     monkeypatch.setattr(cuda_graphs, "_MOST_CAPTURES", 2)
     model = tanh_network(2, 5, 1, device=cuda)
     compiled = graphed(loss := partial(penalty, model))
-    given = [batches(rows, 2)[0] for rows in (6, 7, 8) * 6]
+    # The first size has a program of its own. The next, whose size is free, serves the other three.
+    given = [batches(rows, 2)[0] for rows in (6, 7, 8, 9) * 5]
     assert_steps_as_eager(compiled, loss, given, model.parameters())
-    assert 2 <= len(set(replays)) <= 4
-    accounts = [compiled.explain(*batch) for batch in given[:3]]
-    assert any("other sizes have one already" in account for account in accounts)
+    assert len(set(replays)) == 1 + 2
+    accounts = [compiled.explain(*batch) for batch in given[:4]]
+    assert ["other sizes have one already" in text for text in accounts] == [False] * 3 + [True]
 
 
 def test_what_waits_for_the_device_stays_outside(cuda, batches, replays):
