@@ -60,7 +60,7 @@ def assert_same_effects(make, model, *args, calls=2):
 
 
 def assert_trains_alike(loss, steps=4):
-    """`loss(model, step)` in a block and in eager mode, from one seed. Gives the block's account."""
+    """`loss(model, step)` in a block and in eager mode, from one seed. Gives what it explains."""
     outcomes, run = [], gg.compiling()
     for block in (run, gg.higher_order()):
         torch.manual_seed(0)

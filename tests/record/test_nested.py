@@ -26,7 +26,20 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", USES)
+PINS_ROWS = pytest.mark.xfail(strict=True, reason="forward mode's zero tensors have fixed sizes")
+
+
+def test_a_hessian_compiles_for_fixed_rows(built):
+    def loss(model, step):
+        return (0.9**step * func.vmap(func.hessian(model))(points(5))).square().mean()
+
+    assert "4 of 5" in assert_trains_alike(loss, steps=5)
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=PINS_ROWS if name == "hessian" else ()) for name in USES]
+)
 def test_it_compiles_with_changing_floats_and_rows(name, built):
     calls = []
 

@@ -17,7 +17,7 @@ from gradgrad._ir.sizes import canonical
 
 aten = torch.ops.aten
 
-# Each slice now costs as much as all rows, which is nothing beside a network only if they are narrow.
+# Each slice costs as much as all rows. That is nothing beside a network, if they are narrow.
 _WIDEST = 16
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _KEEP_ROWS = (aten.clone, aten._to_copy, aten.alias, aten.detach)
@@ -31,10 +31,10 @@ _TAKE_A_SHAPE = (aten.slice_backward.default, aten.select_backward.default, aten
 
 
 class Window(NamedTuple):
-    """`count` rows from `start`, out of `rows`."""
+    """`length` rows from `start`, out of `rows`."""
 
     start: Size
-    count: Size
+    length: Size
     rows: Size
 
 
@@ -67,7 +67,7 @@ class _Widener:
             if self._ends(node, result, window):
                 self.has_changed = True
                 return
-            if _is_narrow(result, window.count) and (
+            if _is_narrow(result, window.length) and (
                 wide := self._on_all_rows(node, result, window)
             ):
                 self._wide[result] = wide, window
@@ -78,7 +78,8 @@ class _Widener:
     def _begins(self, node: Node, result: Value) -> Window | None:
         if node.op is not aten.slice.Tensor or node.args[0] not in self._costly:
             return None
-        x, axis, start, _, step = (*node.args, *(None, 0, 0, None, 1)[len(node.args) :])
+        defaults: tuple[Any, ...] = (None, 0, 0, None, 1)
+        x, axis, start, _, step = node.args + defaults[len(node.args) :]
         known = start is None or not isinstance(start, int) or start >= 0
         if axis % len(x.shape) or step != 1 or not known or node.kwargs:
             return None
@@ -95,13 +96,13 @@ class _Widener:
         return result
 
     def _padded(self, x: Value, window: Window) -> Value:
-        after = canonical(window.rows - window.start - window.count)
+        after = canonical(window.rows - window.start - window.length)
         pad = [0, 0] * (len(x.shape) - 1) + [window.start, after]
         return self._emit(aten.constant_pad_nd.default, (x, pad), x, shape=_all(x, window))
 
     def _masked(self, x: Value, window: Window) -> Value:
         """Outside the window it is zero, whatever it has come to there."""
-        column = replace(x, shape=(window.count, *[1] * (len(x.shape) - 1)))
+        column = replace(x, shape=(window.length, *[1] * (len(x.shape) - 1)))
         options = {"dtype": x.dtype, "device": x.device}
         ones = self._padded(
             self._emit(aten.ones.default, [[*column.shape]], column, options), window
@@ -110,19 +111,24 @@ class _Widener:
         zero = self._emit(aten.zeros.default, [[]], x, options, shape=())
         return self._emit(aten.where.self, (mask, x, zero), x)
 
+    def _is_pointwise(self, node: Node, result: Value) -> bool:
+        """Integers are left out: outside the window, a division of them could trap."""
+        op, reads = node.op, node.reads()
+        copies = getattr(op, "overloadpacket", None) in _KEEP_ROWS
+        return (
+            (copies or torch.Tag.pointwise in getattr(op, "tags", ()))
+            and all(x.dtype.is_floating_point or x.dtype is torch.bool for x in reads)
+            and all(x not in self._wide or len(x.shape) == len(result.shape) for x in reads)
+        )
+
     def _on_all_rows(self, node: Node, result: Value, window: Window) -> Value | None:
         op, args = node.op, list(node.args)
-        packet = getattr(op, "overloadpacket", None)
         if op in _ALONG_AN_AXIS or op is aten.reshape.default:
             if op in _ALONG_AN_AXIS and _touches_rows(node, result):
                 return None
             if op in _TAKE_A_SHAPE:
                 args[1] = list(_all(result, window))
-        elif packet not in _KEEP_ROWS and torch.Tag.pointwise not in getattr(op, "tags", ()):
-            return None
-        elif not all(x.dtype.is_floating_point or x.dtype is torch.bool for x in node.reads()):
-            return None
-        elif any(x in self._wide and len(x.shape) != len(result.shape) for x in node.reads()):
+        elif not self._is_pointwise(node, result):
             return None
 
         def operand(x: Value) -> Value:

@@ -6,7 +6,8 @@ as an input. So a read in mid-step costs no more than a break between two progra
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,16 @@ _LIGHTEST, _HEAVIEST = 12, 30_000
 _WRONG_GUESSES = 8
 
 _is_watched = watcher()
+_requires_grad = attrgetter("requires_grad")
+
+
+class Exposure(NamedTuple):
+    """Placeholders that turned real as the `outputs` of one program, each by way of a slot."""
+
+    recording: Recording
+    outputs: list[Slot]
+    slots: dict[Handle, Slot | None]
+    are_related: bool  # Whether one of them is computed from another.
 
 
 class Evaluation(Session):
@@ -44,6 +55,8 @@ class Evaluation(Session):
         self.lock = threading.RLock()  # Another thread may read a placeholder.
         self.programs_run: list[tuple[Program, tuple[int, ...]]] = []  # In this step.
         self.eager_weight = self.small_weight = 0  # Of the recordings that ran eagerly in it.
+        self.last_run: Run | None = None
+        self.last_exposure: Exposure | None = None
         self._computed = 0  # The serial of the last computation.
 
     def may_build(self, structure: Structure, habits: Habits, trains: bool) -> bool | Untraceable:
@@ -72,11 +85,15 @@ class Evaluation(Session):
         # What is computed from the same calls is likely to be read next.
         live = [h.slot for h in self.live() if h.slot.serial > self._computed]
         self._computed = next_serial()
-        for slot in live:
-            if slot not in calls and not self.is_given(slot) and not self.regions:
-                more = reach([slot], lambda s: s in calls or self.is_given(s), set())
+
+        def is_covered(slot: Slot) -> bool:
+            return slot in calls or self.is_given(slot)
+
+        for slot in () if self.regions else live:
+            if not is_covered(slot):
+                more = reach([slot], is_covered, set())
                 if any(not calls.isdisjoint(each.args) for each in more):
-                    calls |= more
+                    calls.update(more)
         recording = Recording(calls)
         structure, positions = recording.structure, recording.positions
         habits = habits_of(structure)
@@ -95,7 +112,7 @@ class Evaluation(Session):
         slots = [recording.calls[position] for position in sorted(outputs)]
         values = self.run(recording, slots, fused, ends_step)
         if values is None:
-            values = replayed(recording, slots, self._history)
+            values = replayed(recording, slots, self.history)
             with without_function_modes(), torch.enable_grad():
                 # A view may be of the user's own tensor, which may change.
                 shown = [s.op.is_view or is_view(y) for s, y in zip(slots, values, strict=True)]  # type: ignore[union-attr]
@@ -111,14 +128,14 @@ class Evaluation(Session):
         structure, calls = recording.structure, recording.positions
         if any(slot.structure is not None for slot in recording.calls):
             new = [slot for slot in recording.calls if slot.structure is None]
-            inside = {each for slot in new for each in slot.inside}
-            for slot in {*roots, *(arg for slot in new for arg in slot.args)} - inside:
+            inside = {each for call in new for each in call.inside}
+            for slot in {*roots, *(arg for call in new for arg in call.args)} - inside:
                 if slot.structure and slot.data is None and slot.layout and slot in calls:
                     habits_of(slot.structure).missed(slot.position)
         for position, slot in enumerate(recording.calls):
             slot.structure, slot.position = structure, position
 
-    def _history(self, slot: Slot) -> Tensor:
+    def history(self, slot: Slot) -> Tensor:
         """The value of a given slot, with its history."""
         assert slot.data is not None
         if not slot.layout.requires_grad:
@@ -152,7 +169,7 @@ class Evaluation(Session):
                 values = self._run_program(program, sizes, recording)
         except (RuntimeError, IndexError):
             # Bad data, such as an index. Eager mode finds the call, and has the user's error.
-            replayed(recording, outputs, self._history)
+            replayed(recording, outputs, self.history)
             raise
         self.programs_run.append((program, sizes))
         return values
@@ -190,20 +207,18 @@ class Evaluation(Session):
             if not step.attached:
                 return step.run(inputs, sizes)
             moving = [slots[index] for index in step.sources]
-            sources = [source_of(s) if s.op is None else self._history(s) for s in moving]
+            sources = [source_of(s) if s.op is None else self.history(s) for s in moving]
             pairs = zip(moving, sources, strict=True)
             versions = [
                 s.version if s.tensor is x and s.op is None else version(x) for s, x in pairs
             ]
             run = self.last_run = Run(step, inputs, sources, sizes, numbers, versions)
-            if all([source.requires_grad for source in sources]):
+            if all(map(_requires_grad, sources)):
                 return run.attach()
             with requiring_grad(sources):
                 return run.attach()
         finally:
             set_grad_enabled(grad)
-
-    last_run: Run | None = None
 
 
 class _Freed(torch.autograd.Function):

@@ -29,9 +29,9 @@ def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) 
             f"Sizes that have changed, and are now free: {free or 'none'}.",
             step.program.explain(sizes),
         ]
-        if step.attached and step.fused is None:
-            if (found := step.derivative(tuple(step.attached), False)) is not None:
-                lines += ["", "Its backward pass:", found[0].program.explain(sizes)]
+        is_apart = step.attached and step.fused is None
+        if is_apart and (found := step.derivative(tuple(step.attached), False)) is not None:
+            lines += ["", "Its backward pass:", found[0].program.explain(sizes)]
     return "\n".join(lines)
 
 

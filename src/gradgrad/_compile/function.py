@@ -1,4 +1,4 @@
-"""A compiled function: each call is recorded, unless a shortcut serves or recording has not paid."""
+"""A compiled function: a call is recorded, unless a shortcut serves or recording has not paid."""
 
 import copy
 import inspect

@@ -19,7 +19,7 @@ class CompiledModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module = state["__wrapped__"]
-        self.__class__ = _compiled_class(module, state["_compiled"]._options)
+        self.__class__ = _compiled_class(module, state["_compiled"]._options)  # type: ignore[assignment]
         object.__setattr__(self, "__dict__", vars(module))
         # In that format the wrapper had hooks of its own.
         for name, hooks in state.items():

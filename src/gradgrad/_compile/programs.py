@@ -19,7 +19,7 @@ from gradgrad._trace.exclusive import exclusively
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Session, Stage
 
-# Each new trace frees the numbers that have changed, so only numbers that cannot be free use these up.
+# Each new trace frees the numbers that have changed, so only those that cannot be free use these.
 _MOST_VARIANTS = 10
 _KEPT_REQUESTS = 16
 
@@ -53,7 +53,7 @@ class Habits:
         self._programs: dict[Request, Variants[Program | Untraceable]] = {}
 
     def missed(self, position: int) -> None:
-        """Later work has had to compute this value again. An occasional log is not worth keeping."""
+        """Later work has had to compute this value again. A rare log is not worth keeping."""
         self._missed[position] += 1
         if self._missed[position] * 4 >= self.runs:
             self.wanted.add(position)
@@ -141,7 +141,8 @@ def _is_users_backward(node: Any) -> bool:
 def _keeps_changing(structure: Structure, labels: Sequence[Any]) -> Untraceable:
     rest = iter(labels[structure.sizes :])
     for op, _ in structure.steps:
-        if any([next(rest) is not None and scalar is None for scalar in op.scalars]):
+        own = [(next(rest), scalar) for scalar in op.scalars]
+        if any(label is not None and scalar is None for label, scalar in own):
             cure = "Change it less often, or write the formula with plain arithmetic."
             return Untraceable(f"gives {op.name} a number that keeps changing", cure, op.where)
     return Untraceable("has sizes that keep changing, and cannot stay free", "Pad to a few sizes.")

@@ -235,8 +235,8 @@ class Run:
         parts = [step.whole]
         if foreign and len(step.reach) > 1:
             groups = defaultdict(list)
-            for output, reached in enumerate(step.reach):
-                groups[reached & foreign].append(output)
+            for output, below in enumerate(step.reach):
+                groups[below & foreign].append(output)
             parts = [(g, sorted({i for o in g for i in step.reach[o]})) for g in groups.values()]
         for outputs, reached in parts:
             tensors = tuple([results[step.attached[output]] for output in outputs])
@@ -285,7 +285,7 @@ class CompiledStep(torch.autograd.Function):
             if current and not torch.is_grad_enabled():
                 gradients, reached = _scaled(run, seeds[step.loss], kept), step.fused
         if gradients is None:
-            gradients, reached = step.pull_back(run, [*map(seeds.get, step.whole[0])])  # type: ignore[assignment]
+            gradients, reached = step.pull_back(run, [*map(seeds.get, step.whole[0])])
         # As in eager mode, a pass frees only what belongs to the outputs that it went through.
         if not kept:
             run.pending.difference_update(seeds)

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +22,7 @@ MayBuild = Callable[[Structure, Habits, bool], bool | Untraceable]
 # After this many steps in a row that gained nothing, noting stops for ever longer rests.
 _PATIENCE = 8
 _LONGEST_REST = 1024
+_CALLS_IN_A_LONG_STEP = 2048  # A rest also ends where no backward pass counts its steps.
 
 
 class Compiler(Evaluation):
@@ -37,7 +37,8 @@ class Compiler(Evaluation):
     ) -> None:
         super().__init__(backend, cuda_graphs, report, notes_all=notes_all)
         self.may_build = may_build  # type: ignore[method-assign, assignment]
-        self.last_exposure: Any = None
+        self.has_raised = False  # Whether the user's code has been told of a call that failed.
+        self.uncompiled = False  # Whether tensor work has run as it is in this step.
         self.rehearses = False  # Whether backward passes are to leave gradients alone.
         self._marks = [0, 0]  # The serials of the last two sweeps or backward passes.
         self._obstacles = self._fruitless = self._rest_steps = 0
@@ -66,8 +67,6 @@ class Compiler(Evaluation):
                 raise
         finally:
             self.last_run = None
-
-    has_raised = False  # Whether the user's code has been told of a call that failed.
 
     def _settle_the_sound(self, handles: Sequence[Handle]) -> None:
         """What depends on a failed call stays a placeholder, and raises again if it is read."""
@@ -101,7 +100,8 @@ class Compiler(Evaluation):
             slot = self.slots([tensor])[0]
         if slot.data is None:
             with self._computing():
-                expose_leaves(self) if not self.regions else None
+                if not self.regions:
+                    expose_leaves(self)
                 self.compute([slot])
         assert slot.data is not None
         return slot.data
@@ -133,7 +133,7 @@ class Compiler(Evaluation):
             )
             if loss is not None and self.is_given(loss):
                 # It was read first. Next time, that read can compute the gradients too.
-                habits, loss = habits_of(loss.structure), loss  # type: ignore[arg-type]
+                habits = habits_of(loss.structure)  # type: ignore[arg-type]
                 if habits.loss is None:
                     habits.wanted.clear()
                 habits.loss, habits.guesses = loss.position, 0
@@ -152,6 +152,7 @@ class Compiler(Evaluation):
 
     def _end_step(self) -> None:
         self.copy_limit = max(self.copy_limit, 4 * self.inputs.bytes)
+        self.put_off_sweep()
         done = [h for h in self.live() if _is_done(h)]
         if done:
             settle(self, done, compiles=False, last=False)
@@ -175,8 +176,6 @@ class Compiler(Evaluation):
         self._obstacles, self.eager_weight, self.uncompiled = report.obstacles.total(), 0, False
         if not self.notes_all:
             self.programs_run = []
-
-    uncompiled = False  # Whether tensor work has run as it is in this step.
 
     def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
         super().obstruct(reason, uncompiled=uncompiled)
@@ -208,9 +207,6 @@ class Compiler(Evaluation):
 
     def has_gained(self) -> bool:
         return bool(self.programs_run) and self.report.refusal is None
-
-
-_CALLS_IN_A_LONG_STEP = 2048
 
 
 def for_a_block(report: Report) -> Compiler:

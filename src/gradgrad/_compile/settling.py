@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._compile.evaluation import Evaluation, freed
-from gradgrad._compile.programs import habits_of
+from gradgrad._compile.evaluation import Evaluation, Exposure, freed
 from gradgrad._compile.relatives import ancestors_among, related
 from gradgrad._compile.replays import replayed, replaying
 from gradgrad._record.derivatives import spent_by
@@ -133,10 +132,11 @@ def _tensor_for(
 def _moved_home(group: Sequence[Handle], values: dict[Slot, Tensor]) -> None:
     """A buffer that was written to keeps its own memory, and its version."""
     for memory in {handle.memory for handle in group}:
-        if memory is not None and memory.home is not None and memory.root in values:
-            if not values[memory.root].requires_grad:
-                memory.home.data.copy_(values[memory.root])
-                values[memory.root] = memory.home
+        if memory is None or memory.home is None or memory.root not in values:
+            continue
+        if not values[memory.root].requires_grad:
+            memory.home.data.copy_(values[memory.root])
+            values[memory.root] = memory.home
 
 
 def _expose_values(session: Evaluation, group: Sequence[Handle]) -> None:
@@ -164,15 +164,13 @@ def _expose_compiled(session: Evaluation, group: Sequence[Handle], attach: bool)
         # One number that the rest leads to is taken for a loss.
         ends = {*attached}.difference(*ancestors.values())
         loss = plan[attached[ends.pop()]] if len(ends) == 1 else None
-        fuses = loss in missing and loss.layout.numel == 1  # type: ignore[union-attr]
-        habits_of(recording.structure)
-        found = session.run(
-            recording, missing, recording.positions[loss] if fuses else None, True, attach
-        )  # type: ignore[index]
+        fuses = loss is not None and loss in missing and loss.layout.numel == 1
+        position = recording.positions[loss] if loss is not None and fuses else None
+        found = session.run(recording, missing, position, True, attach)
         if found is None:
             return False
         values = dict(zip(missing, found, strict=True))
-        session.last_exposure = recording, missing, plan, any(ancestors.values())
+        session.last_exposure = Exposure(recording, missing, plan, any(ancestors.values()))
         if (run := session.last_run) is not None and len(run.step.attached) > 1:
             order = [missing[index] for index in run.step.attached]
             for index, slot in enumerate(order):
@@ -182,22 +180,19 @@ def _expose_compiled(session: Evaluation, group: Sequence[Handle], attach: bool)
         for slot in slots:
             if slot not in values:
                 keeps = attach and slot.layout.requires_grad
-                values[slot] = session._history(slot).clone() if keeps else slot.data.clone()  # type: ignore[union-attr]
+                values[slot] = session.history(slot).clone() if keeps else slot.data.clone()  # type: ignore[union-attr]
         _moved_home(group, values)
         # A view has to be taken from what its base turns into, and ancestors come first.
         real: dict[Slot, Tensor] = {}
         for handle in sorted(group, key=lambda handle: handle.slot.serial):
-            slot, held = plan[handle], handle()
-            if slot is not None and slot not in real:
-                above = {
-                    s: real[s]
-                    for s in ancestors.get(handle.slot, ())
-                    if s in real and s.serial < slot.serial
-                }
-                if above and values[slot].requires_grad:
-                    values[slot] = related(values[slot], slot, above)
-                real[slot] = values[slot]
-            expose(handle, _tensor_for(handle, slot, real, attach))
+            own, held = plan[handle], handle()
+            if own is not None and own not in real:
+                earlier = (s for s in ancestors.get(handle.slot, ()) if s.serial < own.serial)
+                above = {s: real[s] for s in earlier if s in real}
+                if above and values[own].requires_grad:
+                    values[own] = related(values[own], own, above)
+                real[own] = values[own]
+            expose(handle, _tensor_for(handle, own, real, attach))
             if held is not None:
                 real[handle.slot] = held
     return True
@@ -208,8 +203,9 @@ def _expose_replayed(session: Evaluation, group: Sequence[Handle], attach: bool)
     homes = [h.memory.root for h in computed if h.memory and h.memory.home is not None]
     slots = [*dict.fromkeys([*(handle.slot for handle in computed), *homes])]
     recording = Recording(reach(slots, never, set()), slots)
-    session.eager_weight += recording.structure.weight * (not attach or 0)
-    values = dict(zip(slots, replayed(recording, slots, session._history), strict=True))
+    if not attach:
+        session.eager_weight += recording.structure.weight
+    values = dict(zip(slots, replayed(recording, slots, session.history), strict=True))
     with replaying():
         own: set[int] = {id(x) for slot in recording.inputs for x in (slot.tensor, slot.data)}
         for slot, value in values.items():
@@ -226,8 +222,8 @@ def _expose_replayed(session: Evaluation, group: Sequence[Handle], attach: bool)
                 handle.memory is not None and values.get(handle.memory.root) is handle.memory.home
             )
             if handle not in computed or (moved and handle.path and handle.memory.home is not None):  # type: ignore[union-attr]
-                slot = None if handle not in computed else _root(handle)
-                tensors[handle] = _tensor_for(handle, slot, values, attach)
+                root = None if handle not in computed else _root(handle)
+                tensors[handle] = _tensor_for(handle, root, values, attach)
             else:
                 tensors[handle] = values[handle.slot]
         for handle, tensor in tensors.items():

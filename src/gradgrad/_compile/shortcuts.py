@@ -1,6 +1,6 @@
 """Skipping a compiled function's Python, where a real call has proved that it adds nothing.
 
-The proof has three parts. All the state that the function can reach is of kinds that are understood.
+The proof has three parts. All state that the function can reach is of kinds that are understood.
 That state was the same after the call as before. And all of its tensor work was one program.
 """
 
@@ -63,7 +63,8 @@ class Attempt:
             return None
         if not exposed.keys() >= set(map(id, returned.tensors)):
             return None
-        (program, sizes), constants = session.programs_run[0], []
+        program, sizes = session.programs_run[0]
+        constants: list[Any] = []
         for slot in recording.inputs:
             if id(slot.tensor) not in places:
                 if slot.op is not None or not any(slot.tensor is x for x in session.constants):
@@ -74,7 +75,7 @@ class Attempt:
                 constants.append(slot.data)
         inputs = [places[id(slot.tensor)] for slot in recording.inputs]
         for position in program.lifted:
-            dtype, device = recording.structure.scalars[position]
+            dtype, device = recording.structure.scalars[position]  # type: ignore[misc]
             inputs.append(len(tensors) + len(constants))
             constants.append(
                 torch.full((), recording.numbers[position], dtype=dtype, device=device)

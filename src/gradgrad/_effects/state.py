@@ -61,7 +61,8 @@ class _Code(NamedTuple):
 
 @lru_cache(4096)
 def _read(code: CodeType) -> _Code:
-    names, attributes, unsafe, stores, mutates = set(), set(), None, False, False
+    names: set[Any] = set()
+    attributes, unsafe, stores, mutates = set(), None, False, False
     previous, chains, chain = None, [], None
     for op in dis.get_instructions(code):
         if op.opname == "EXTENDED_ARG":

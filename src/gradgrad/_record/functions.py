@@ -42,7 +42,7 @@ def _noted(mode: RecordingMode, function: Any, args: Any, kwargs: Any) -> Any:
         raise CannotWait(
             Untraceable(
                 f"applies {function.__name__}, whose Python has to run on each step",
-                "If it is pure, have it read only its arguments, or give it a twin with gg.register.",
+                "If it is pure, have it read only its arguments, or gg.register a twin for it.",
             )
         )
     with without_innermost_mode():

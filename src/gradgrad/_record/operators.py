@@ -225,7 +225,8 @@ def _vjp(operator: Any, f: Any, primals: Any, options: dict[str, Any]) -> Any:
             free = [mode.session.standing_for(slot) for slot in captured.free]
             with eagerly():
                 body, plain = captured.body.function(free, captured.numbers), Parts(operands)
-                return _pulled(body, *filled(plain.template, plain.tensors, plain.numbers), *rest)
+                given = *filled(plain.template, plain.tensors, plain.numbers), *rest
+                return _pulled(body, *given)
 
         return output, pull, *aux
 
@@ -328,6 +329,7 @@ def wrap_jvp(original: Any) -> Any:
         def record() -> Any:
             if not isinstance(primals, tuple):
                 raise CannotWait(Untraceable("gives an operator bad arguments"))
+            chosen: Any
             g, chosen, renumbered = f, primals, None
             if argnums is not None:
                 g, chosen, renumbered = _chosen(f, primals, {}, argnums)

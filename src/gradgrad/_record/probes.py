@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.source import Code, Source
+from gradgrad._ir.graph import Loop
 from gradgrad._record.draws import Draws, draw
 from gradgrad._record.layouts import Form, form_of, layout
 from gradgrad._record.ops import Op
@@ -29,6 +30,7 @@ from gradgrad._trace.refusal import Untraceable
 # A probe with symbolic sizes takes ten times as long, so it waits until shapes really vary.
 _FIXED_PROBES = 4
 _MOST_PROBES = 16
+_LOOP = 64  # The weight of a loop, in operators. It is worth compiling whatever its length.
 
 
 def probe(
@@ -92,7 +94,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
     if not written and any(x.requires_grad != was for x, was in zip(args, flags, strict=True)):
         raise Untraceable("changes a tensor in place")
 
-    op.weight = max(op.weight, len(nodes))
+    op.weight = max(op.weight, sum(_LOOP if isinstance(node.op, Loop) else 1 for node in nodes))
     op.checks = bool(recorder.effects)
     op.may_fail = op.checks or any(map(_may_fail, nodes))
     if alone:

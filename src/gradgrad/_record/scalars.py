@@ -1,6 +1,6 @@
 """The Python numbers that a program can take as inputs, since a 0-d tensor does as well."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -43,7 +43,7 @@ _PLAIN = (
     "clamp clip clamp_min clamp_max"
 )
 # By the function's name without underscores: how to call it with tensors for its numbers.
-WITH_TENSORS: dict[str, Callable[..., Any]] = {
+WITH_TENSORS: dict[str, Any] = {
     **dict.fromkeys(_PLAIN.split(), _as_it_is),
     **dict.fromkeys(("add", "sub", "subtract", "rsub"), _scaled),
     **dict.fromkeys(("addcmul", "addcdiv"), _compound),

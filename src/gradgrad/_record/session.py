@@ -104,6 +104,10 @@ class Session:
         """Compute what has waited for long, so that its inputs can be freed."""
         raise NotImplementedError
 
+    def put_off_sweep(self) -> None:
+        """A sweep in mid-step would cut that step's recording where no other step's is cut."""
+        self._sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
+
     def is_due(self) -> bool:
         """Whether so much has been noted or copied that it is time for a sweep."""
         return self.noted > self._sweep_at or self.inputs.bytes > self.copy_limit
@@ -140,7 +144,7 @@ class Session:
     ) -> Any:
         """The result of `func(*args, **kwargs)`, where `parts` has `(*args, kwargs)`."""
         if self.is_due() and not self.regions:
-            self._sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
+            self.put_off_sweep()
             self.sweep()
         tensors, numbers, settings = parts.tensors, parts.numbers, ops.settings()
         slots = self.slots(tensors)

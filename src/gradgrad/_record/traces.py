@@ -52,9 +52,16 @@ class Trace:
     @contextmanager
     def running(self) -> Iterator[None]:
         recorder = self.recorder
-        with clean_slate(), eagerly(), one_call(alone=True), recordable():
-            with recorder, CallMode(recorder), higher_order():
-                yield
+        with (
+            clean_slate(),
+            eagerly(),
+            one_call(alone=True),
+            recordable(),
+            recorder,
+            CallMode(recorder),
+            higher_order(),
+        ):
+            yield
         if recorder.refusals:
             raise recorder.refusals[0]
         if recorder.captured:
@@ -64,7 +71,8 @@ class Trace:
         """The test of a call's numbers. Those at `ignored` may be anything."""
         sizes, source = self.recorder.shapes.sizes, Source({})
         self.symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
-        fixed, defined, tests = {}, {}, []
+        defined: dict[sympy.Symbol, str] = {}
+        fixed, tests = {}, []
         for position, size in self._sizes.items():
             if isinstance(size, sympy.Basic):
                 for symbol in size.free_symbols & self.symbols.keys():

@@ -42,7 +42,7 @@ class _Node(SymNode):
 
 
 def _remember(name: str, key: Callable[..., Any]) -> None:
-    method = getattr(SymNode, name, None)
+    method: Any = getattr(SymNode, name, None)
 
     def remembered(self: _Node, *args: Any) -> Any:
         question = name, key(*args)

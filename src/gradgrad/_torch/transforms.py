@@ -13,7 +13,8 @@ PLACES = {
     "jvp": (eager_transforms, "_jvp_with_argnums"),
     "vmap": (apis, "vmap_impl"),
 }
-GRAD, VJP, JVP, VMAP = (getattr(owner, name, None) for owner, name in PLACES.values())
+_FOUND: list[Any] = [getattr(owner, name, None) for owner, name in PLACES.values()]
+GRAD, VJP, JVP, VMAP = _FOUND
 
 
 def batched_leaves(

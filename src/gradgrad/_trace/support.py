@@ -6,6 +6,7 @@ from importlib import import_module
 import torch
 
 from gradgrad._ir.location import Location
+from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.placeholders import check_support
 from gradgrad._torch.tracing import as_they_were, recordable
 from gradgrad._trace.refusal import Untraceable
@@ -15,6 +16,7 @@ from gradgrad._trace.refusal import Untraceable
 def unsupported() -> Untraceable | None:
     """Why nothing can be traced, if so. The tracer looks up most names as it is imported."""
     try:
+        shard_hooks()
         import_module("gradgrad._trace.stages")
         import_module("gradgrad._backend.source")
         check_support()
