@@ -238,15 +238,34 @@ def test_nothing_waits_for_the_garbage_collector(build, fails):
         gc.enable()
 
 
-def test_importing_leaves_the_engine_alone():
-    script = (
-        "import torch\n"
-        "engine = torch.autograd.Variable._execution_engine\n"
-        "import gradgrad as gg\n"
-        "gg.grad, gg.check, gg.higher_order\n"
-        "assert torch.autograd.Variable._execution_engine is engine\n"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+ENGINE = """
+import gc, torch
+engine = torch.autograd.Variable._execution_engine
+def is_pytorchs():
+    return torch.autograd.Variable._execution_engine is engine
+
+import gradgrad as gg
+assert is_pytorchs()
+with gg.higher_order():
+    assert not is_pytorchs()
+assert is_pytorchs()
+
+w = torch.ones(3, requires_grad=True)
+slope = gg.grad(lambda x: (w * x).sin().sum())
+derivative = slope(torch.ones(3))
+assert not is_pytorchs()
+del derivative
+assert is_pytorchs()
+
+compiled = gg.compile(lambda x: slope(x).square().sum(), strict=True)
+compiled(torch.ones(3)).backward()
+gc.collect()
+assert is_pytorchs()
+"""
+
+
+def test_the_engine_is_wrapped_only_while_a_block_is_open_or_a_derivative_is_alive():
+    subprocess.run([sys.executable, "-c", ENGINE], check=True)
 
 
 def test_a_graph_freed_inside_the_block_is_explained_after_it():

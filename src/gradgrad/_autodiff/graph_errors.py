@@ -2,12 +2,13 @@
 
 A derivative built by gradgrad carries a note on its autograd node. Nothing reads the notes until a
 backward pass fails, and a pass that has nothing to do with gradgrad fails just as it always did.
+The engine is wrapped only inside a block, and for as long as a graph with a note is alive.
 """
 
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +16,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradgrad._autodiff.examined import examiner
+from gradgrad._autodiff.patches import Patches
 from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch import engine
-from gradgrad._torch.functorch import unwrapped
+from gradgrad._torch.functorch import tracing, unwrapped
 from gradgrad._torch.history import recorded_at
 from gradgrad._torch.hooks import running_pass
 from gradgrad._torch.pytree import tensors_in
@@ -153,6 +155,7 @@ class Origin(NamedTuple):
 
     builder: str
     location: Location
+    lease: object  # On the engine's wrapper, which reads the note.
 
 
 class Diagnosis(NamedTuple):
@@ -199,7 +202,7 @@ class Translation:
     """Inside this block, graph errors are ours, and derivatives get their notes."""
 
     def __enter__(self) -> None:
-        _watch_engine()
+        self._lease = _engine.lease()
         _thread.depth += 1
 
     def __exit__(
@@ -207,6 +210,7 @@ class Translation:
     ) -> None:
         __tracebackhide__ = True
         _thread.depth -= 1
+        del self._lease
         if error is None or traceback is None:
             return
         if isinstance(error, DerivativeError):
@@ -219,9 +223,10 @@ class Translation:
             raise _retold(error, diagnosis, here).with_traceback(line) from error
 
 
-@cache
-def _watch_engine() -> None:
-    engine.wrap_engine(_run_backward)
+def engine_lease() -> object:
+    """For a part of a graph that needs the engine wrapped when a backward pass reaches it."""
+    # A program keeps its traced graph for good, and no pass of the user's goes through that.
+    return None if tracing() else _engine.lease()
 
 
 def _run_backward(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -242,17 +247,21 @@ def _run_backward(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     return gradients
 
 
+_engine = Patches()
+_engine.add(*engine.ENGINE, partial(engine.WrappedEngine, _run_backward))
+
+
 def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
     origin = None
     for tensor in tensors:
         if tensor is not None and (node := unwrapped(tensor).grad_fn) is not None:
-            origin = origin or Origin(builder, user_location())
+            origin = origin or Origin(builder, user_location(), engine_lease())
             engine.notes_of(node)[_NOTE] = origin
 
 
 def _note_freed(roots: Sequence[Any]) -> None:
     """A derivative without a graph has no node for a note, so the graph that it freed gets one."""
-    origin = Origin("autograd", user_location())
+    origin = Origin("autograd", user_location(), engine_lease())
     for node in engine.nodes_below(map(engine.node_of, roots)):
         # The node of a leaf outlives this graph.
         if node.next_functions:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradgrad._autodiff.graph_errors import engine_lease
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.refusal import refusing
 from gradgrad._autodiff.tape import Step, Tape, cut_off, varying
@@ -64,6 +65,7 @@ class GuardedHook:
         # Called after each run.
         self.afterwards: Callable[[], Any] | None = None
         self._hook = hook
+        self._lease = engine_lease()  # Only the wrapped engine knows the roots of a pass.
         for found in _registered.get():
             found.append(self)
 

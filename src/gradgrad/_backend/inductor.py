@@ -19,6 +19,7 @@ from gradgrad._backend.prune import first_data_size
 from gradgrad._backend.replay import Replay
 from gradgrad._backend.source import Source
 from gradgrad._backend.split import Split
+from gradgrad._effects.exclusive import build_lock
 from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._torch.inductor import Run, compile_with_inductor
 
@@ -96,13 +97,18 @@ class _Compiled:
             return self._replay(inputs, sizes)
         last, run = self._chosen
         if sizes != last:
-            run = self._version(sizes)
+            run = self._known(sizes) or self._new_version(sizes)
             self._chosen = sizes, run
         return run([tensor.contiguous() for tensor in inputs], sizes)
 
-    def _version(self, sizes: tuple[int, ...]) -> Run:
-        if run := next((run for fits, run in self._versions if fits(sizes)), None):
-            return run
+    def _known(self, sizes: tuple[int, ...]) -> Run | None:
+        return next((run for fits, run in self._versions if fits(sizes)), None)
+
+    def _new_version(self, sizes: tuple[int, ...]) -> Run:
+        with build_lock():
+            return self._known(sizes) or self._compile(sizes)
+
+    def _compile(self, sizes: tuple[int, ...]) -> Run:
         if self._failure or 0 in sizes or len(self._versions) >= _MOST_VERSIONS:
             return self._replay
         inputs = self._piece.inputs

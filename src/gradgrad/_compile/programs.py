@@ -9,15 +9,15 @@ import torch
 
 from gradgrad._backend import backends
 from gradgrad._compile.running import Step
+from gradgrad._effects.exclusive import exclusively
 from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
 from gradgrad._torch.engine import function_class, nodes_below
 from gradgrad._torch.placeholders import clean_slate
-from gradgrad._trace.exclusive import exclusively
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.stages import Session, Stage
+from gradgrad._trace.stages import Stage
 
 # Each new trace frees the numbers that have changed, so only numbers that cannot be free use these up.
 _MOST_VARIANTS = 10
@@ -105,7 +105,7 @@ def _traced(
             outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
         stage = Stage(
-            Session(recorder),
+            recorder,
             [*inputs],
             [*map(recorder.value_of, inputs)],
             [y if request.attach else None for y in outputs],

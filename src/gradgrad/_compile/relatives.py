@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.graph_errors import engine_lease
 from gradgrad._compile.replays import pull_back_by_replay
 from gradgrad._record.inputs import source_of
 from gradgrad._record.recording import Recording, Slot, never, reach
@@ -56,6 +57,7 @@ class _History:
         self._structure, self._numbers = recording.structure, recording.numbers
         self._data: list[Any] = [each.data for each in recording.inputs]
         self._sources = {i: (source_of(each), each.version) for i, each in sources.items()}
+        self._lease = engine_lease()  # Only the wrapped engine knows what a pass is asked for.
         self._output = recording.positions[slot]
         self._positions = [recording.positions[each] for each in ancestors]
         self._ancestors = [weakref.ref(tensor) for tensor in ancestors.values()]

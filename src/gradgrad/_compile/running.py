@@ -11,6 +11,7 @@ from torch import Tensor
 from gradgrad._backend.program import Fresh, Program
 from gradgrad._backend.source import Source
 from gradgrad._compile.replays import Replay, pull_back_by_replay, pullback_of
+from gradgrad._effects.exclusive import exclusively
 from gradgrad._ir.graph import Graph
 from gradgrad._ir.location import user_location
 from gradgrad._scan.recording import draws
@@ -29,7 +30,6 @@ from gradgrad._torch.tracing import (
     without_autocast,
 )
 from gradgrad._torch.tracing import versions as versions_of
-from gradgrad._trace.exclusive import exclusively
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Stage
 from gradgrad.errors import StaleGraphError
@@ -132,7 +132,7 @@ class Step:
     @cached_property
     def _sizes_fit(self) -> Callable[..., bool]:
         """A derivative may be traced after its function, and assume more about sizes."""
-        sizes, source = self.stage.session.recorder.shapes.sizes, Source(self._symbols)
+        sizes, source = self.stage.recorder.shapes.sizes, Source(self._symbols)
         conditions = [
             c for c in sizes.conditions() if getattr(c, "free_symbols", set()) <= {*self._symbols}
         ]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradgrad._autodiff.patches import patch, patched
+from gradgrad._autodiff.patches import Patches, patched
 from gradgrad._diagnose.findings.broadcasts import broadcasts
 from gradgrad._diagnose.findings.copies import copies_trained, throwaway_copy
 from gradgrad._diagnose.findings.failures import failed_backward, failure
@@ -92,7 +92,8 @@ def _wrap_add_param_group(original: Any) -> Any:
     return add_param_group
 
 
-patch(Optimizer, "add_param_group", _wrap_add_param_group)
+_for_optimizers = Patches()
+_for_optimizers.add(Optimizer, "add_param_group", _wrap_add_param_group)
 
 
 class _Examination:
@@ -119,7 +120,7 @@ class _Examination:
             _examinations.append(self)
             stack.callback(_examinations.remove, self)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            for context in (patched(), self.run, self.run.watching()):
+            for context in (patched(), _for_optimizers.applied(), self.run, self.run.watching()):
                 stack.enter_context(context)
             yield
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.source import Code, Source
+from gradgrad._effects.exclusive import exclusively
 from gradgrad._record.draws import Draws, draw
 from gradgrad._record.layouts import Form, form_of, layout
 from gradgrad._record.ops import Op
@@ -23,7 +24,6 @@ from gradgrad._scan.recording import draws
 from gradgrad._torch.engine import nodes_below, saves_tensors
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression, traced_value
-from gradgrad._trace.exclusive import exclusively
 from gradgrad._trace.refusal import Untraceable
 
 # A probe with symbolic sizes takes ten times as long, so it waits until shapes really vary.

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._ir.graph import Graph, Node
 from gradgrad._scan.recording import StepRecorder
-from gradgrad._torch.tracing import as_they_were, version
+from gradgrad._torch.hooks import as_bare_leaves
 
 
 @dataclass(eq=False)
@@ -109,8 +109,7 @@ class Body:
 
         # The caller's own tensors among the inputs must run neither their hooks nor their history.
         direct = [tensor for tensor in inputs if not tape.made(tensor)]
-        states = [(version(tensor), tensor.requires_grad) for tensor in direct]
-        with as_they_were(direct, states), tape.session() as session:
+        with as_bare_leaves(direct), tape.session() as session:
             seeds = {index: tape.like(outputs[index], attach) for index in sorted(live)}
             found = pull_back(
                 [outputs[index] for index in seeds],

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import Node
 
+from gradgrad._torch.names import private
+
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _RUN_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
@@ -14,27 +16,29 @@ _RUN_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inpu
 _asked: dict[object, Any] = {}
 
 
-def wrap_engine(around: Around) -> None:
-    """From now on, run each backward pass as `around(run, args, kwargs)`.
+# Each backward pass looks the engine up here.
+ENGINE = Variable, "_execution_engine"
+
+
+class WrappedEngine(private("torch._C", "_ImperativeEngine", object)):  # type: ignore[misc]
+    """Has `engine` make each backward pass as `around(run, args, kwargs)`.
 
     PyTorch has no hook for a pass that fails, and a hook on a node sees only that node.
     """
-    engine: Any = getattr(Variable, "_execution_engine", None)
-    if not hasattr(engine, "run_backward"):
-        return
-    run = engine.run_backward
 
-    class Engine(type(engine)):  # type: ignore[misc]
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            token = object()
-            try:
-                _asked[token] = run_arguments(args, kwargs)[1]
-                return around(run, args, kwargs)
-            finally:
-                _asked.pop(token, None)
+    def __init__(self, around: Around, engine: Any) -> None:
+        self._around, self._engine = around, engine
+        self.queue_callback = engine.queue_callback
+        self.is_checkpoint_valid = engine.is_checkpoint_valid
 
-    Variable._execution_engine = Engine()
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        token = object()
+        try:
+            _asked[token] = run_arguments(args, kwargs)[1]
+            return self._around(self._engine.run_backward, args, kwargs)
+        finally:
+            _asked.pop(token, None)
 
 
 def run_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

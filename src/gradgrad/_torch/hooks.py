@@ -1,11 +1,13 @@
 """Where PyTorch keeps hooks, and what a hook can learn of the backward pass that calls it."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import BackwardHook
 
 # Each node, built in or not, adds a hook by calling this static method of `autograd.Function`.
@@ -16,22 +18,24 @@ ModuleHooks, MODULE_HOOK_SETUP = BackwardHook, "_apply_on_tensors"
 _ROOTS = "gradgrad_roots"
 
 
-class _Plain(threading.local):
+class _Thread(threading.local):
+    is_isolated = False
+
     def __init__(self) -> None:
         self.held: dict[str, Any] = {}
 
 
-_plain = _Plain()
+_thread = _Thread()
 # Unlike Python's thread-local state, PyTorch's follows a pass to the threads of its devices.
 _NAMES = "_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls", "_remove_obj_from_tls"
 _accessors: list[Any] = (
     [getattr(torch._C, name) for name in _NAMES]
     if all(hasattr(torch._C, name) for name in _NAMES)
     else [
-        lambda key: key in _plain.held,
-        lambda key: _plain.held[key],
-        lambda key, value: _plain.held.update({key: value}),
-        lambda key: _plain.held.pop(key),
+        lambda key: key in _thread.held,
+        lambda key: _thread.held[key],
+        lambda key, value: _thread.held.update({key: value}),
+        lambda key: _thread.held.pop(key),
     ]
 )
 _holds, _get, _put, _remove = _accessors
@@ -52,3 +56,38 @@ def running_pass(roots: Any) -> Iterator[None]:
             _put(_ROOTS, outer)
         elif _holds(_ROOTS):
             _remove(_ROOTS)
+
+
+@contextmanager
+def as_bare_leaves(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A backward pass on this thread calls no hook of `tensors`, and sends nothing past them.
+
+    Other threads may be training on the same tensors, and their passes go on as usual.
+    """
+    with ExitStack() as stack:
+        stack.callback(setattr, _thread, "is_isolated", _thread.is_isolated)
+        _thread.is_isolated = True
+        for tensor in tensors:
+            hooks = tensor._backward_hooks or {}
+            for key, hook in [*hooks.items()]:
+                hooks[key] = muted = partial(_unless_isolated, hook)
+                stack.callback(_unmute, hooks, key, muted)
+            if tensor.grad_fn is not None:
+                stack.enter_context(tensor.grad_fn.register_prehook(_nothing_if_isolated))
+                if tensor.retains_grad:
+                    stack.callback(setattr, tensor, "grad", tensor.grad)
+        yield
+
+
+def _unless_isolated(hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+    return None if _thread.is_isolated else hook(gradient)
+
+
+def _unmute(hooks: dict[int, Any], key: int, muted: "partial[Any]") -> None:
+    # Its owner may have removed it meanwhile.
+    if hooks.get(key) is muted:
+        hooks[key] = muted.args[0]
+
+
+def _nothing_if_isolated(gradients: tuple[Any, ...]) -> tuple[None, ...] | None:
+    return (None,) * len(gradients) if _thread.is_isolated else None

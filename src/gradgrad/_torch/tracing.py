@@ -97,32 +97,6 @@ def recordable() -> Iterator[None]:
         torch.set_autocast_cache_enabled(cached)
 
 
-@contextmanager
-def as_they_were(tensors: Sequence[Tensor], states: Sequence[tuple[int, bool]]) -> Iterator[None]:
-    """`tensors` with no hooks and no history, at the given `(version, requires_grad)`."""
-    set_version = torch._C._autograd._unsafe_set_version_counter
-    with ExitStack() as stack:
-        for tensor, (then, required) in zip(tensors, states, strict=True):
-            if (now := version(tensor)) != then:
-                stack.callback(set_version, (tensor,), (now,))
-                set_version((tensor,), (then,))
-            if tensor.requires_grad != required and tensor.is_leaf:
-                stack.callback(tensor.requires_grad_, not required)
-                tensor.requires_grad_(required)
-            if hooks := tensor._backward_hooks:
-                stack.callback(hooks.update, dict(hooks))
-                hooks.clear()
-            if tensor.grad_fn is not None:
-                stack.enter_context(tensor.grad_fn.register_prehook(_pass_nothing_on))
-                if tensor.retains_grad:
-                    stack.callback(setattr, tensor, "grad", tensor.grad)
-        yield
-
-
-def _pass_nothing_on(gradients: tuple[Any, ...]) -> tuple[None, ...]:
-    return (None,) * len(gradients)
-
-
 def autocast_state() -> tuple[Any, ...]:
     return tuple(
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in AUTOCAST_DEVICES

@@ -12,45 +12,25 @@ import torch
 from torch import Tensor
 
 from gradgrad._ir.graph import Graph, Node, Value
-from gradgrad._torch.tracing import as_they_were, recordable, version, without_autocast
+from gradgrad._torch.tracing import recordable, without_autocast
 from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable
 
 
-class Session:
-    """A recorder, and the state in which the traced function left the real tensors that it read."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self._tensors = list(recorder.captured.values())
-        self._states = [(version(t), t.requires_grad) for t in self._tensors]
-        self._forms = [(t.shape, t.dtype, t.device) for t in self._tensors]
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        recorder = self.recorder
-        if self._forms != [(t.shape, t.dtype, t.device) for t in self._tensors]:
-            raise Untraceable(
-                "read a tensor whose shape, dtype or device has changed since",
-                "Move the model before the first call, or compile the function again.",
-            )
-        held = {memory: memory.ref for memory in recorder.written}
-        captured = len(recorder.captured)
-        recorder.refusals.clear()
-        with (
-            torch.inference_mode(False),
-            without_autocast(),
-            recordable(),
-            as_they_were(self._tensors, self._states),
-            recorder,
-        ):
-            yield
-        if recorder.refusals:
-            raise recorder.refusals[0]
-        if len(recorder.captured) != captured:
-            raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
-        if any(held.get(memory) is not memory.ref for memory in recorder.written):
-            raise Untraceable("changes a tensor in place during the backward pass")
+@contextmanager
+def _resumed(recorder: Recorder) -> Iterator[None]:
+    """More tracing, which may neither read a new tensor nor write to an input."""
+    held = {memory: memory.ref for memory in recorder.written}
+    captured = len(recorder.captured)
+    recorder.refusals.clear()
+    with torch.inference_mode(False), without_autocast(), recordable(), recorder:
+        yield
+    if recorder.refusals:
+        raise recorder.refusals[0]
+    if len(recorder.captured) != captured:
+        raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
+    if any(held.get(memory) is not memory.ref for memory in recorder.written):
+        raise Untraceable("changes a tensor in place during the backward pass")
 
 
 @dataclass(eq=False)
@@ -60,7 +40,7 @@ class Stage:
     A random draw is an extra result of the stage that makes it, and an input of its derivatives.
     """
 
-    session: Session
+    recorder: Recorder
     inputs: list[Tensor | None]
     values: list[Value]
     outputs: Sequence[Tensor | None]
@@ -71,7 +51,7 @@ class Stage:
         return [value for node in self.effects for value in node.results if value]
 
     def graph(self, results: Sequence[Value], effects: Sequence[Node] = ()) -> Graph:
-        return self.session.recorder.tape.graph(self.values, results, [*self.effects, *effects])
+        return self.recorder.tape.graph(self.values, results, [*self.effects, *effects])
 
     def derivative(
         self, seeded: Sequence[int], wanted: Sequence[int], *, again: bool, unit: bool = False
@@ -81,10 +61,10 @@ class Stage:
         Also gives those of `wanted` that the seeds reach. With `again` the new stage can itself be
         differentiated. With `unit` the seeds are ones, and are not inputs.
         """
-        recorder = self.session.recorder
+        recorder = self.recorder
         outputs = [y for i in seeded if (y := self.outputs[i]) is not None]
         start = len(recorder.effects)
-        with self.session.resumed():
+        with _resumed(recorder):
             seeds = [
                 torch.ones_like(y) if unit else recorder.placeholder(y.shape, y.dtype, y.device)
                 for y in outputs
@@ -99,5 +79,5 @@ class Stage:
             found = [g for g in gradients if g is not None]
             results = [recorder.value_of(g) for g in found]
         inputs = [*self.inputs, *(None for _ in self.draws()), *given]
-        stage = Stage(self.session, inputs, values, found, results, recorder.effects[start:])
+        stage = Stage(recorder, inputs, values, found, results, recorder.effects[start:])
         return stage, reached

@@ -7,7 +7,7 @@ import torch
 
 from gradgrad._ir.location import Location
 from gradgrad._torch.placeholders import check_support
-from gradgrad._torch.tracing import as_they_were, recordable
+from gradgrad._torch.tracing import recordable
 from gradgrad._trace.refusal import Untraceable
 
 
@@ -18,7 +18,7 @@ def unsupported() -> Untraceable | None:
         import_module("gradgrad._trace.stages")
         import_module("gradgrad._backend.source")
         check_support()
-        with recordable(), as_they_were([], []):
+        with recordable():
             pass
     except (ImportError, AttributeError) as error:
         what = f"cannot be traced under PyTorch {torch.__version__} ({error})"

@@ -12,7 +12,7 @@ from gradgrad._torch.tracing import recordable
 from gradgrad._trace.arguments import stand_in
 from gradgrad._trace.calls import CallMode
 from gradgrad._trace.recorder import Recorder
-from gradgrad._trace.stages import Session, Stage
+from gradgrad._trace.stages import Stage
 
 
 def whole_graph(
@@ -31,7 +31,7 @@ def whole_graph(
     results = [recorder.value_of(y) for y in outputs]
     inputs = [*stand_ins, *recorder.captured.values()]
     values += recorder.captured
-    stage = Stage(Session(recorder), [*inputs], values, outputs, results, recorder.effects[:])
+    stage = Stage(recorder, [*inputs], values, outputs, results, recorder.effects[:])
     if outputs[0].requires_grad and outputs[0].numel() == 1:
         wanted = [i for i, x in enumerate(inputs) if x.requires_grad]
         results = results + stage.derivative([0], wanted, again=False, unit=True)[0].results

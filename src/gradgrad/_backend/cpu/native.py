@@ -15,6 +15,7 @@ from gradgrad._backend.schedule.layout import make_schedule
 from gradgrad._backend.split import Split
 from gradgrad._backend.target import Target, host
 from gradgrad._backend.windows import widened
+from gradgrad._effects.exclusive import exclusively
 from gradgrad._ir.graph import Graph
 from gradgrad._ir.sizes import Estimate
 
@@ -44,21 +45,23 @@ class Native:
         self._replay: Replay | None = None
 
     def plan(self, sizes: tuple[int, ...], threads: int) -> Plan:
-        graph, typical = self._graph, tuple(map(_typical, sizes))
+        typical = tuple(map(_typical, sizes))
         if len(sizes) > 1:
             # Several sizes that vary together would cross into a new mix of classes for long.
             near = (
                 key[:-1] for key in self._plans if key[-1] == threads and _is_near(key, typical)
             )
             typical = next(near, typical)
-        if (plan := self._plans.get((*typical, threads))) is None:
-            estimate = Estimate(dict(zip(graph.sizes, typical, strict=True)))
-            schedule = make_schedule(graph, estimate, self._target, threads)
-            plan = Plan(
-                graph, schedule, self._target, lambda body: native_program(body, self._target)
-            )
-            self._plans[*typical, threads] = plan
-        return plan
+        if (key := (*typical, threads)) not in self._plans:
+            with exclusively():
+                self._plans[key] = self._plans.get(key) or self._new_plan(typical, threads)
+        return self._plans[key]
+
+    def _new_plan(self, typical: tuple[int, ...], threads: int) -> Plan:
+        graph, target = self._graph, self._target
+        estimate = Estimate(dict(zip(graph.sizes, typical, strict=True)))
+        schedule = make_schedule(graph, estimate, target, threads)
+        return Plan(graph, schedule, target, lambda body: native_program(body, target))
 
     def _bind(self, sizes: tuple[int, ...], threads: int) -> tuple[Plan, Bound] | None:
         if self._has_failed:

@@ -1,4 +1,3 @@
-import functools
 import os
 from dataclasses import replace
 
@@ -19,12 +18,11 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Runs a small graph as a new process would, and gives how many kernels that compiled."""
-    machine_code, engine = jit.machine_code, jit._engine.__wrapped__
+    machine_code = jit.machine_code
 
     def run(target=None):
         made = []
-        monkeypatch.setattr(jit, "_engine", functools.cache(engine))
-        monkeypatch.setattr(jit, "_addresses", {})
+        monkeypatch.setattr(jit, "_loaded", {})
         monkeypatch.setattr(
             jit, "machine_code", lambda *args: made.append(args) or machine_code(*args)
         )

@@ -1,6 +1,9 @@
 import ctypes.util
+import gc
 import subprocess
 import sys
+import weakref
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -75,9 +78,30 @@ def test_a_ban_on_executable_memory_costs_speed_and_no_more(monkeypatch):
         raise OSError(13, "cannot allocate executable memory")
 
     monkeypatch.setattr(jit.llvm, "check_jit_execution", refuse)
-    monkeypatch.setattr(jit, "_engine", jit._engine.__wrapped__)
+    monkeypatch.setattr(jit, "_prepare", jit._prepare.__wrapped__)
     with pytest.warns(RuntimeWarning, match="executable memory"):
         Compiled(torch.exp, torch.randn(100)).check()
+
+
+def test_machine_code_lives_as_long_as_a_plan_that_uses_it(monkeypatch):
+    engines, new_engine = [], jit._new_engine
+
+    def watched(target):
+        engines.append(weakref.ref(engine := new_engine(target)))
+        return engine
+
+    monkeypatch.setattr(jit, "_new_engine", watched)
+    monkeypatch.setattr(jit, "_loaded", weakref.WeakValueDictionary())
+    monkeypatch.setattr(jit, "_recent", deque(maxlen=0))
+    first, second = (Compiled(torch.exp, torch.randn(100)).check() for _ in range(2))
+    assert len(engines) == 2  # The driver's and the kernels', which both plans share.
+    del first
+    gc.collect()
+    assert all(engine() for engine in engines)
+    second.check()
+    del second
+    gc.collect()
+    assert not any(engine() for engine in engines)
 
 
 WINDOWS_DRIVER = """

@@ -42,10 +42,11 @@ def _check_indices(workspace: int) -> None:
 
 
 def _launcher(target: Target) -> Callable[[bytes], None]:
-    (address,) = jit.load([Driver()], target).values()
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
-        address
-    )  # it runs without the interpreter's lock
+    code = jit.load([Driver()], target)
+    # A function of this type runs without the interpreter's lock.
+    launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(*code.values())
+    vars(launch)["code"] = code  # Its machine code is freed with `code`.
+    return launch
 
 
 class Plan:
@@ -58,7 +59,8 @@ class Plan:
         self.schedule = schedule
         self.kernels = list(dict.fromkeys(writer.table.kernels()))
         self.run = writer.source.function("inputs, sizes, table, workspace, scratch, threads")
-        self._table, self._gaps = writer.table.linked(jit.load(self.kernels, target))
+        self._code = jit.load(self.kernels, target)
+        self._table, self._gaps = writer.table.linked(self._code)
         measures = Source(graph.sizes)
         lists = (list(schedule.lowered.nonnegative), writer.worker_bytes, list(self._gaps))
         measures.lines.append(f"return {measures.text((*lists, writer.shared_bytes))}")

@@ -1,12 +1,14 @@
-"""Compiles kernels, or finds them in the cache, and loads them into this process for good."""
+"""Compiles kernels, or finds them in the cache, and keeps them loaded while a plan uses them."""
 
 import hashlib
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -22,8 +24,31 @@ class Compilable(Protocol):
     def module(self, name: str, target: Target) -> Code: ...
 
 
+class _Library:
+    """Kernels that were loaded together. LLVM frees their memory when this is freed."""
+
+    def __init__(self, objects: dict[Compilable, tuple[str, bytes]], target: Target) -> None:
+        self._engine = engine = _new_engine(target)
+        for _, code in objects.values():
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        self.addresses = {
+            kernel: engine.get_function_address(name) for kernel, (name, _) in objects.items()
+        }
+
+
+class Addresses(dict[Compilable, int]):
+    """The address of each kernel. They are valid for as long as this is alive."""
+
+    def __init__(self, libraries: dict[Compilable, _Library]) -> None:
+        super().__init__({kernel: each.addresses[kernel] for kernel, each in libraries.items()})
+        self._libraries = libraries
+
+
 _lock = threading.RLock()
-_addresses: dict[tuple[Compilable, Target], int] = {}
+_loaded: WeakValueDictionary[tuple[Compilable, Target], _Library] = WeakValueDictionary()
+# A program that is dropped and built again, as in a search over models, finds its kernels here.
+_recent: deque[_Library] = deque(maxlen=32)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -42,12 +67,15 @@ _machine = cache(_new_machine)
 
 
 @cache
-def _engine(target: Target) -> Any:
+def _prepare(target: Target) -> None:
     # Where a policy forbids executable memory, this raises. Running a kernel there would crash.
     llvm.check_jit_execution()
     for name in scalar_symbols() + vector_symbols(target.vector_bytes):
         if address := symbol(name):
             llvm.add_symbol(name, address)
+
+
+def _new_engine(target: Target) -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
 
 
@@ -66,24 +94,23 @@ def machine_code(kernel: Compilable, name: str, target: Target) -> bytes:
     return _machine(target).emit_object(module)
 
 
-def load(kernels: Iterable[Compilable], target: Target) -> dict[Compilable, int]:
-    """The address of each kernel."""
-    kernels = dict.fromkeys(kernels)
+def load(kernels: Iterable[Compilable], target: Target) -> Addresses:
     with _lock:
-        engine, names, is_grown = _engine(target), {}, False
-        for kernel in kernels:
-            if (kernel, target) in _addresses:
+        _prepare(target)
+        libraries, objects, is_grown = {}, {}, False
+        for kernel in dict.fromkeys(kernels):
+            if (known := _loaded.get((kernel, target))) is not None:
+                libraries[kernel] = known
                 continue
             key = hashlib.sha256(f"{kernel} {target} {_versions()}".encode()).hexdigest()[:32]
             if (code := disk.read(key)) is None:
                 code, is_grown = machine_code(kernel, f"k{key}", target), True
                 disk.write(key, code)
-            names[kernel] = f"k{key}", code
-        for _, code in names.values():
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        for kernel, (name, _) in names.items():
-            _addresses[kernel, target] = engine.get_function_address(name)
+            objects[kernel] = f"k{key}", code
+        if objects:
+            _recent.append(new := _Library(objects, target))
+            for kernel in objects:
+                libraries[kernel] = _loaded[kernel, target] = new
         if is_grown:
             disk.trim()
-        return {kernel: _addresses[kernel, target] for kernel in kernels}
+        return Addresses(libraries)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,6 +25,11 @@ def _renew_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
+
+
+def build_lock() -> AbstractContextManager[Any]:
+    """The lock alone, for a build that takes so long that Ctrl-C and the collector must work."""
+    return _lock
 
 
 @contextmanager
