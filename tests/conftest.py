@@ -1,10 +1,12 @@
 import os
+from collections import defaultdict
 
 import pytest
 import torch
 from hypothesis import settings
 
 from gradgrad._backend import backends
+from gradgrad._ir.dump import DUMPED, STAGES
 from gradgrad._record import recording
 from tests.devices import mock
 
@@ -102,3 +104,20 @@ def built(monkeypatch):
     recording.structure.cache_clear()
     monkeypatch.setattr(backends, "build", counting)
     return graphs
+
+
+@pytest.fixture
+def dumped(built, capsys):
+    """As under `GRADGRAD_DUMP=all`. Gives a function that reads each stage's lines so far."""
+
+    def read():
+        stages = defaultdict(list)
+        for block in capsys.readouterr().err.split("== ")[1:]:
+            title, _, text = block.partition(" ==\n")
+            stages[title] += text.strip().splitlines()
+        return stages
+
+    before = set(DUMPED)
+    DUMPED.update(STAGES)
+    yield read
+    DUMPED.intersection_update(before)

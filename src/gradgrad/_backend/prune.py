@@ -35,7 +35,7 @@ def _without_repeats(graph: Graph) -> Graph:
         return map_values(lambda value: same.get(value, value), argument)
 
     for node in graph.nodes:
-        node = Node(node.op, renamed(node.args), renamed(node.kwargs), node.results)
+        node = Node(node.op, renamed(node.args), renamed(node.kwargs), node.results, node.where)
         if getattr(node.op, "namespace", None) == "aten" and not is_random(node):
             present = [result and result.shape for result in node.results]
             key = _key((node.op, node.args, sorted(node.kwargs.items()), present))
@@ -90,7 +90,7 @@ def _pruned_loop(node: Node, live: set[Value], outer: Graph) -> Node:
     ]
     body = replace(body, inputs=[body.inputs[i] for i in sorted(needed)])
     results = tuple(node.results[i] for i in sorted(kept))
-    return Node(replace(node.op, body=body), (*groups, length), {}, results)
+    return Node(replace(node.op, body=body), (*groups, length), {}, results, node.where)
 
 
 def first_data_size(graph: Graph) -> Node | None:

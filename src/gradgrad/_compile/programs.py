@@ -10,6 +10,8 @@ import torch
 from gradgrad._backend import backends
 from gradgrad._compile.running import Step
 from gradgrad._effects.exclusive import exclusively
+from gradgrad._ir.dump import dump
+from gradgrad._record.printer import recording_text
 from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
@@ -76,6 +78,7 @@ class Habits:
             labels = self.samples.labels()
             if len(variants.made) >= _MOST_VARIANTS:
                 return _keeps_changing(structure, labels), ()
+            dump("recording", recording_text, structure, numbers, request.outputs)
             fixed = [
                 label if scalar else None
                 for label, scalar in zip(labels, structure.scalars, strict=True)

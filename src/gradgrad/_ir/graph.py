@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from gradgrad._ir.location import Location, current_line
+
 Size: TypeAlias = int | sympy.Expr
 
 
@@ -38,6 +40,7 @@ class Node:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[Value | None, ...]
+    where: Location | None = field(default_factory=current_line.get)  # Known only for a dump.
 
     def reads(self) -> list[Value]:
         return list(values_in((self.args, tuple(self.kwargs.values()))))

@@ -2,6 +2,9 @@
 
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -38,3 +41,17 @@ def user_location() -> Location:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return Location("<unknown>", 0)
+
+
+# The line whose work is being replayed or lowered. The stack no longer shows it.
+current_line: ContextVar[Location | None] = ContextVar("current_line", default=None)
+
+
+@contextmanager
+def at_line(where: Location | None) -> Iterator[None]:
+    """The nodes and primitives that are made in this block come from `where`."""
+    token = current_line.set(where)
+    try:
+        yield
+    finally:
+        current_line.reset(token)

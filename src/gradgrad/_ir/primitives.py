@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgrad._ir.graph import Node, Size, Value
+from gradgrad._ir.location import Location, current_line
 from gradgrad._ir.sizes import canonical
 
 _ranks = itertools.count()
@@ -98,6 +99,7 @@ class Op:
     reads: tuple[Read, ...] = ()
     summed: tuple[Size, ...] = ()
     rank: int = field(default_factory=lambda: next(_ranks))  # the order of the traced program
+    where: Location | None = field(default_factory=current_line.get)
 
     @property
     def space(self) -> tuple[Size, ...]:

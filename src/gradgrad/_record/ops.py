@@ -86,11 +86,11 @@ class Function(Op):
             count = sum(token is INT or token is FLOAT for token in template)
             scalars = (self._with_tensors and scalar_for(forms),) * count
         super().__init__(name, scalars)
-        self.func, self.settings, self._template = func, settings, template
+        self.func, self.settings, self.template = func, settings, template
 
     def on(self, forms: tuple[Form, ...]) -> "Function":
         """The same call, on tensors of other forms."""
-        return function(self.func, self.settings, self._template, forms, None)
+        return function(self.func, self.settings, self.template, forms, None)
 
     def run(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         grad, dtype, autocast, gpu = self.settings
@@ -102,11 +102,11 @@ class Function(Op):
     def _call(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         given = next((n for n in numbers if isinstance(n, Tensor)), None)
         if given is None or self._with_tensors is None:
-            *args, kwargs = filled(self._template, tensors, numbers)
+            *args, kwargs = filled(self.template, tensors, numbers)
             return self.func(*args, **kwargs)
         # Some functions take all numbers or all tensors, and no mix.
         numbers = [n if isinstance(n, Tensor) else given.new_full((), n) for n in numbers]
-        *args, kwargs = filled(self._template, tensors, numbers)
+        *args, kwargs = filled(self.template, tensors, numbers)
         return self._with_tensors(self.func, *args, **kwargs)
 
 

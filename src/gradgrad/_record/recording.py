@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._ir.location import Location
+from gradgrad._ir.dump import DUMPED
+from gradgrad._ir.location import Location, at_line
 from gradgrad._record.layouts import Form
 from gradgrad._record.ops import Op
 from gradgrad._record.scalars import Scalar
@@ -35,7 +36,7 @@ class Slot:
     tensor: Any = None  # The same with a history: the real tensor, or a result of a program.
     inside: Sequence["Slot"] = ()  # Of a derivative: the values that it passes back through.
     spent = False  # Whether a backward pass has freed a part of its history.
-    where: Location | None = None  # Kept only if data can make the call fail.
+    where: Location | None = None  # Kept only if data can make the call fail, or for a dump.
     # Of a result: when `tensor` was made, and its place in the structure that computed it.
     era, position = -1, -1
     structure: "Structure | None" = None
@@ -90,6 +91,7 @@ class Structure:
         self.weight = sum(op.weight for op, _ in self.steps)
         self.probes: Any = None
         self.habits: Any = None
+        self.lines: list[Location | None] = []  # Of each step, for a dump.
 
     def replay(
         self,
@@ -105,7 +107,8 @@ class Structure:
         start = self.sizes
         for index, (op, args) in enumerate(self.steps):
             end = start + len(op.scalars)
-            result = op.run([values[arg] for arg in args], numbers[start:end])
+            run = at_line(self.lines[index])(op.run) if self.lines else op.run
+            result = run([values[arg] for arg in args], numbers[start:end])
             result = result if isinstance(result, Tensor) else Parts([result]).tensors
             for arg, contents in (
                 zip(op.overwritten, result, strict=False) if op.overwritten else ()
@@ -145,3 +148,5 @@ class Recording:
                 key.append(positions[arg])
         self.numbers = (*[n for slot in inputs for n in slot.layout.shape], *numbers)
         self.structure = structure(tuple(key), tuple([slot.layout.form for slot in inputs]))
+        if DUMPED:
+            self.structure.lines = [slot.where for slot in self.calls]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
+from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.location import user_location
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import Op, View, settings
@@ -99,7 +100,7 @@ def note_again(session: Session, repeats: Repeats, args: Any, kwargs: Any) -> Te
     op, numbers, layout, kind, view = repeat
     session.noted += 1
     slot = Slot(op, slots, numbers, layout)
-    if op.may_fail:
+    if op.may_fail or DUMPED:
         slot.where = user_location()
     tensor, handle = placeholder(slot, session, kind)
     if view is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.location import user_location
 from gradgrad._record import ops
 from gradgrad._record.draws import drawn
@@ -194,7 +195,7 @@ class Session:
         self.noted += 1
         one = is_one_tensor(outcome.template)
         call = Slot(op, slots, numbers, outcome.results[0].layout if one else None)
-        if op.may_fail:
+        if op.may_fail or DUMPED:
             call.where = user_location()
         if one:
             return [call]

@@ -8,10 +8,12 @@ import sympy
 import torch
 from torch import Tensor
 
+from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._torch.schemas import schema
 from gradgrad._torch.standins import Layout, Shapes
 from gradgrad._torch.symbolic import SYMBOLIC, expression
+from gradgrad._trace.lines import SourceLines
 
 aten = torch.ops.aten
 
@@ -41,6 +43,7 @@ class Tape:
         self.shapes = shapes
         self.nodes: list[Node] = []
         self.constants: dict[Value, Tensor] = {}
+        self._lines = SourceLines() if DUMPED else None
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Record the functional `op`, with `Ref`s in place of tensors in arguments and result."""
@@ -63,7 +66,8 @@ class Tape:
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Value | None]
     ) -> None:
         named = {name: _recorded(item) for name, item in kwargs.items()}
-        self.nodes.append(Node(op, _recorded(args), named, tuple(results)))
+        where = self._lines.next() if self._lines else None
+        self.nodes.append(Node(op, _recorded(args), named, tuple(results), where))
 
     def graph(
         self, inputs: Sequence[Value], outputs: Sequence[Value], effects: Iterable[Node] = ()
@@ -122,7 +126,7 @@ class _Resolver:
     def graph(self, graph: Graph) -> Graph:
         copy = self._copy
         nodes = [
-            Node(copy(node.op), copy(node.args), copy(node.kwargs), copy(node.results))
+            Node(copy(node.op), copy(node.args), copy(node.kwargs), copy(node.results), node.where)
             for node in graph.nodes
         ]
         constants = {copy(value): tensor for value, tensor in graph.constants.items()}

@@ -16,6 +16,7 @@ from gradgrad._backend.lower.validity import IS_VALID
 from gradgrad._backend.lower.views import View, broadcast_dim, view_of
 from gradgrad._backend.prune import is_random
 from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
+from gradgrad._ir.location import at_line
 from gradgrad._ir.primitives import STILL, Call, Carry, Map, Op, Read, Reduce, Unsupported
 from gradgrad._ir.sizes import Estimate, canonical
 from gradgrad._torch.defaults import schema_arguments
@@ -52,7 +53,8 @@ class _Lowering:
             views[value] = self._constant(value, tensor)
         for node in graph.nodes:
             try:
-                results = self._lowered(node, views)
+                with at_line(node.where):
+                    results = self._lowered(node, views)
             except Unsupported:
                 if self.builder.length != 1:
                     raise
@@ -102,6 +104,7 @@ class _Lowering:
         random = is_random(node)
         operands = {value: views[value] for value in node.reads()}
         call = self.builder.call(node, operands, self._last_draw if random else None)
+        call.where = node.where
         if random:
             self._last_draw = call
         if not any(node.results):

@@ -14,6 +14,7 @@ from gradgrad._backend.schedule.boundaries import (
 )
 from gradgrad._backend.schedule.cycles import find_cycles
 from gradgrad._backend.schedule.fusion import fuse
+from gradgrad._backend.schedule.printer import regions_text
 from gradgrad._backend.schedule.regions import Region, find_regions
 from gradgrad._backend.schedule.steps import Step, lifetimes
 from gradgrad._backend.schedule.tiling import (
@@ -27,8 +28,10 @@ from gradgrad._backend.schedule.tiling import (
     work_of,
 )
 from gradgrad._backend.target import CACHE_LINE, Target
+from gradgrad._ir.dump import dump
 from gradgrad._ir.graph import Graph, Node, Size
 from gradgrad._ir.primitives import Call, Carry, Op, Read, live_ops, users_of
+from gradgrad._ir.printer import primitives_text
 from gradgrad._ir.sizes import Estimate
 
 _FIRST_CACHE = 24 << 10  # what a tile without products may fill of the fastest cache
@@ -74,6 +77,7 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
         except NeedsPythonLoop as refusal:
             python_loops.add(refusal.loop)
 
+    dump("primitives", primitives_text, [*users], [view.base for view in lowered.outputs])
     regions = find_regions(users, cycles.values(), tilings, estimate)
     native = [region for region in regions if isinstance(region, Region)]
     exports = {region: _exports(region, users, tilings, outputs) for region in native}
@@ -96,6 +100,7 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
     for (_, rows), sharing in alike.items():
         if rows != 1:
             _choose_tile(sharing, schedule, target, threads)
+    dump("regions", regions_text, stages, [*users])
     return schedule
 
 
