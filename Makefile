@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test lint sweep demo bench gpu
+.PHONY: test lint sweep demo bench bench-loops bench-optimizers gpu
 
 test: lint
 	$(BIN)/pytest -q -n 2
@@ -17,10 +17,17 @@ sweep: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m sweep
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/burgers.py
+	$(BIN)/python examples/burgers.py $(ARGS)
 
 bench: $(VENV)/.demo $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-loops)
+
+bench-loops: $(VENV)/.demo $(VENV)/.loops
+	$(BIN)/python -m benchmarks.loops $(ARGS)
+
+bench-optimizers: $(VENV)/.demo $(VENV)/.peers
+	$(BIN)/python -m benchmarks.optimizers $(ARGS)
 
 # In the environment that is active, since its PyTorch must be a CUDA build.
 gpu:
