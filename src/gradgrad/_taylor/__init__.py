@@ -10,7 +10,7 @@ from gradgrad._taylor.channels import (
     Polynomial,
     plan_channels,
 )
-from gradgrad._taylor.engine import propagate
+from gradgrad._taylor.engine import Propagation, propagate
 from gradgrad._taylor.jets import Jet, weighted_sum
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Jet",
     "Plan",
     "Polynomial",
+    "Propagation",
     "plan_channels",
     "propagate",
     "weighted_sum",

@@ -6,7 +6,7 @@ pass carries a basis of those derivatives, and each asked sum as one collapsed c
 in d dimensions takes d + 1 channels, and `u_t - 0.01 u_xx` takes two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product
@@ -49,6 +49,8 @@ class Plan(NamedTuple):
     channels: Channels
     seeds: list[dict[int, float]]  # for each channel, its weight on each variable's direction
     recipes: list[dict[int, float]]  # for each asked operator, its weight on each channel
+    # The same for any operator. It is linear, and right for sums of the asked ones.
+    recipe: Callable[[Polynomial], dict[int, float]]
 
 
 def plan_channels(operators: Sequence[Polynomial]) -> Plan:
@@ -64,9 +66,8 @@ def plan_channels(operators: Sequence[Polynomial]) -> Plan:
         if lower.add(polynomial := waiting.pop()):
             waiting += _derivatives(polynomial)
             _limit_count(len(lower.basis))
-    remainders = [lower.remainder(operator) for operator in operators]
-    for remainder in remainders:
-        top.add(remainder)
+    for operator in operators:
+        top.add(lower.remainder(operator))
         _limit_count(len(lower.basis) + len(top.basis))
 
     pivots = sorted(lower.basis, key=_rank) + sorted(top.basis, key=_rank)
@@ -75,9 +76,9 @@ def plan_channels(operators: Sequence[Polynomial]) -> Plan:
     place = {pivot: (c, basis[c][pivot]) for c, pivot in enumerate(pivots)}
     readable = {pivot: place[pivot] for pivot in lower.basis}
 
-    def recipe(operator: Polynomial, remainder: Polynomial) -> dict[int, float]:
+    def recipe(operator: Polynomial) -> dict[int, float]:
         parts = {m: c for m, c in operator.items() if m in lower.basis}
-        parts |= {m: c for m, c in remainder.items() if m in top.basis}
+        parts |= {m: c for m, c in lower.remainder(operator).items() if m in top.basis}
         return {place[m][0]: float(c / place[m][1]) for m, c in parts.items()}
 
     channels = Channels(
@@ -86,7 +87,7 @@ def plan_channels(operators: Sequence[Polynomial]) -> Plan:
         stacked=(False,) * len(basis),
     )
     seeds = [{m.index(1): float(c) for m, c in p.items() if sum(m) == 1} for p in basis]
-    return Plan(channels, seeds, list(map(recipe, operators, remainders)))
+    return Plan(channels, seeds, list(map(recipe, operators)), recipe)
 
 
 class _Span:

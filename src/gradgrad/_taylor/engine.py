@@ -14,7 +14,7 @@ from gradgrad._taylor.channels import Channels
 from gradgrad._taylor.fallback import by_reverse_mode
 from gradgrad._taylor.jets import Algebra, Jet
 from gradgrad._taylor.step import RULES, Step
-from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, upstream
+from gradgrad._torch.nodes import Edges, NotSaved, Saved, kind_of, results_of, upstream
 
 
 def propagate(
@@ -32,6 +32,26 @@ def propagate(
     with torch.autocast(device, enabled=False) if casting else nullcontext():
         jets = _follow(None, outputs, algebra, {edge.node: [jet] for edge, jet in seeds})
     return [algebra.expanded(jet, y.shape) for jet, y in zip(jets, outputs, strict=True)]
+
+
+class Propagation:
+    """The same, for outputs that come one by one and share their work. Autocast must be off."""
+
+    def __init__(self, channels: Channels) -> None:
+        self._algebra = Algebra(channels, max(channels.orders, default=0))
+        self._table = _Table({}, None, lambda jet: jet)
+
+    def seed(self, edge: GradientEdge, jet: Jet) -> None:
+        """Give a tensor its jet, before any output that depends on it is asked for."""
+        jets = self._table.jets.get(edge.node) or [{} for _ in results_of(edge.node)]
+        jets[edge.output_nr], self._table.jets[edge.node] = jet, jets
+
+    def jet(self, edge: GradientEdge) -> Jet:
+        table = self._table
+        for node, edges in upstream([edge.node], table):
+            table.jets[node] = _pushed(node, edges, table, self._algebra)
+        shape = results_of(edge.node)[edge.output_nr].shape
+        return self._algebra.expanded(table.at(edge.node, edge.output_nr), shape)
 
 
 class _Table:
@@ -68,19 +88,21 @@ def _follow(
     # Under `no_grad` nothing else holds a jet, so dropping it after its last use frees it.
     last_reader = {parent: node for node, edges in nodes for parent, _ in edges}
     kept = {*given, *last}
-    follow, jets, at = partial(_follow, table), table.jets, table.at
+    jets = table.jets
     for node, edges in nodes:
-        inputs = [at(parent, place) for parent, place in edges]
-        if not any(inputs):
-            jets[node] = []
-            continue
-        jets[node] = _apply(
-            Step(node, edges, Saved(node), inputs, results_of(node), algebra, follow)
-        )
+        jets[node] = _pushed(node, edges, table, algebra)
         for parent, _ in edges:
             if last_reader[parent] is node and jets.get(parent) and parent not in kept:
                 del jets[parent]
-    return [at(t.grad_fn, t.output_nr) for t in tensors]
+    return [table.at(t.grad_fn, t.output_nr) for t in tensors]
+
+
+def _pushed(node: Node, edges: Edges, table: _Table, algebra: Algebra) -> list[Jet]:
+    inputs = [table.at(parent, place) for parent, place in edges]
+    if not any(inputs):
+        return []
+    follow = partial(_follow, table)
+    return _apply(Step(node, edges, Saved(node), inputs, results_of(node), algebra, follow))
 
 
 def _apply(step: Step) -> list[Jet]:

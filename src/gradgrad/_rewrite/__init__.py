@@ -1,0 +1,1 @@
+"""Nested gradients to Taylor mode."""
