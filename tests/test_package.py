@@ -52,8 +52,8 @@ ERRORS = {
 }
 # Each imports only those after it. docs/architecture.md has the same list.
 PARTS = """
-_diagnose _optim _compile _record _losses _operators _taylor _twins _scan _trace _backend _parallel
-_autodiff _effects _ir _torch
+_diagnose _optim _compile _rewrite _record _losses _operators _taylor _twins _scan _trace _backend
+_parallel _autodiff _effects _ir _torch
 """
 
 

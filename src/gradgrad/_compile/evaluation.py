@@ -172,6 +172,8 @@ class Evaluation(Session):
             replayed(recording, outputs, self.history)
             raise
         self.programs_run.append((program, sizes))
+        if program.account:
+            self.report.accounts[program.account] += 1
         return values
 
     def _build(

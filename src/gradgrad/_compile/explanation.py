@@ -19,8 +19,8 @@ def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) 
     else:
         why = f"it can reach {unknown}" if unknown else "it does more than make one recording"
         lines.append(f"Its Python runs on each call, since {why}.")
-    lines += report.obstacle_lines()
-    for (step, _), sizes in programs:
+    lines += [*report.accounts, *report.obstacle_lines()]
+    for (step, *_), sizes in programs:
         graph = step.graph
         free = ", ".join(f"{symbol} = {n}" for symbol, n in zip(graph.sizes, sizes, strict=True))
         lines += [

@@ -16,6 +16,7 @@ from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
+from gradgrad._rewrite.rewriting import in_taylor_mode
 from gradgrad._torch.engine import function_class, nodes_below
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
@@ -40,6 +41,7 @@ class Request(NamedTuple):
 class Program(NamedTuple):
     step: Step
     lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
+    account: str  # How its derivatives were rewritten, if they were.
 
 
 class Habits:
@@ -101,11 +103,13 @@ def habits_of(structure: Structure) -> Habits:
 def _traced(
     structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
 ) -> tuple[Program | Untraceable, Match]:
-    trace, count = Trace(structure, numbers, labels), len(structure.forms)
-    recorder = trace.recorder
+    rewritten = in_taylor_mode(structure, numbers, labels, request.outputs)
+    trace, outputs, account = rewritten or (Trace(structure, numbers, labels), [], "")
+    recorder, count = trace.recorder, len(structure.forms)
     try:
-        with trace.running():
-            outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
+        if rewritten is None:
+            with trace.running():
+                outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
         stage = Stage(
             recorder,
@@ -132,7 +136,7 @@ def _traced(
             raise Untraceable("combines tensors whose lengths depend on data in different ways")
     except Exception as error:
         return refusal(error), trace.match()
-    return Program(step, trace.lifted), trace.match()
+    return Program(step, trace.lifted, account), trace.match()
 
 
 def _is_users_backward(node: Any) -> bool:

@@ -16,6 +16,7 @@ class Report:
     def __init__(self) -> None:
         self.steps = self.compiled = self.warming = self.small = 0
         self.obstacles: Counter[str] = Counter()
+        self.accounts: Counter[str] = Counter()  # Of the programs whose derivatives were rewritten.
         self.refusal: Untraceable | None = None  # The first that left tensor work uncompiled.
 
     def add(self, reason: Untraceable, uncompiled: bool) -> None:
@@ -29,11 +30,13 @@ class Report:
     def sharing(self, outer: "Report") -> Iterator[None]:
         """For a block inside another: all that the outer one comes to meanwhile counts here too."""
         counts, obstacles = [getattr(outer, name) for name in _COUNTS], outer.obstacles.copy()
+        accounts = outer.accounts.copy()
         try:
             yield
         finally:
             if outer is not self:
                 self.obstacles += outer.obstacles - obstacles
+                self.accounts += outer.accounts - accounts
                 for name, before in zip(_COUNTS, counts, strict=True):
                     setattr(self, name, getattr(self, name) + getattr(outer, name) - before)
 
@@ -59,4 +62,4 @@ class Report:
             )
         if self.small:
             lines.append(f"{self.small} ran eagerly, since they were too small to gain.")
-        return "\n".join([*lines, *self.obstacle_lines()])
+        return "\n".join([*lines, *self.accounts, *self.obstacle_lines()])
