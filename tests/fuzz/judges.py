@@ -15,7 +15,14 @@ import torch
 
 import gradgrad as gg
 from gradgrad._diagnose.script import check_script
-from tests.fuzz.programs import ANY_FUNCTION, ROW_BY_ROW, WITH_CONSTANTS, random_program
+from tests.fuzz.programs import (
+    ANY_FUNCTION,
+    NESTED,
+    RESIDUALS,
+    ROW_BY_ROW,
+    WITH_CONSTANTS,
+    random_program,
+)
 from tests.oracles import slope
 
 ROWS = [2, 3, 4, 7, 16, 17, 33, 67, 259]
@@ -96,6 +103,43 @@ def compiled(seed):
                 rough = run(plain, dtype), run(plain, torch.float64, 4 * torch.finfo(dtype).eps)
                 noise = max(max(map(distance, other, want)) for other in rough)
                 assert max(errors) < 30 * noise, f"{rows} rows, {layout}, {dtype}: {errors}"
+                verdict = "ill-conditioned"
+    return verdict
+
+
+def rewritten(seed):
+    """Nested gradients that the compiler may take in Taylor mode, against eager reverse mode."""
+    chance = random.Random(seed)
+    body = chance.choices([*ROW_BY_ROW[:-1], *WITH_CONSTANTS[5:9]], k=chance.randint(0, 3))
+    program = random_program(chance, RESIDUALS, first=[*body, NESTED, NESTED])
+    f = program.function()
+
+    def loss(*arguments):
+        return total(f(*arguments))
+
+    def run(function, rows, nudge=0.0):
+        x, i, *weights = program.arguments(rows, seed)
+        x, *weights = (t.detach().mul(1 + nudge).requires_grad_() for t in (x, *weights))
+        value = function(x, i, *weights)
+        wanted = [x, *weights] if value.requires_grad else []
+        return [value.detach(), *(wanted and torch.autograd.grad(value, wanted, allow_unused=True))]
+
+    def error(got, want):
+        assert [g is None for g in got] == [w is None for w in want], "other gradients are None"
+        return max(distance(g, w) for g, w in zip(got, want, strict=True) if w is not None)
+
+    fast, plain = gg.compile(loss), gg.higher_order()(loss)
+    with showing(program):
+        verdict = "kept"
+        if "Taylor" in fast.explain(*program.arguments(5, seed)):
+            verdict = "rewritten"
+        for rows in (5, 11, chance.choice([1, 2, program.columns, program.width])):
+            try:
+                want = run(plain, rows)
+            except (RuntimeError, IndexError, ValueError):
+                continue  # The program is not valid for so few rows.
+            if (found := error(run(fast, rows), want)) > 1e-9:
+                assert found < 30 * error(run(plain, rows, 1e-15), want), f"{rows} rows: {found}"
                 verdict = "ill-conditioned"
     return verdict
 
@@ -247,7 +291,7 @@ def check(seed):
     return "quiet, and found a cut"
 
 
-JUDGES = {judge.__name__: judge for judge in (compiled, taylor, pointwise, check)}
+JUDGES = {judge.__name__: judge for judge in (compiled, rewritten, taylor, pointwise, check)}
 
 
 def verdict(judge, seed):

@@ -69,10 +69,23 @@ INDEXING = templates("""
 """)
 DERIVATIVES = templates("d(A, x) | d(A.sin(), x) | d(A * A, x) | d(A.sin(), w) | d(A.cos(), v0)")
 CONSTANTS = templates("A.detach() | A * B.detach() | x.amax(D) | A[x[:, 0] > 0.1].sum(0)")
+NESTED = templates("""
+    d(A, x) | d(A[:, K], x) | d(A[:, :1], x) | d(A[:, 0], x)[:, :1] | d(A[:, -1], x)[:, -1:]
+    d(A[:, K], x)[:, [J]] | d(A[:, K] * B[:, J], x) | d(A, x, B.expand_as(A)) | d(A, x, attach=False)
+    d(A[:, 0], x)[:, :1] + 0.3 * d(A[:, -1], x)[:, -1:] | d(A[:, K], v0)
+""")
+COLUMNS = templates("""
+    A + B | A - B | A[:, [K]] + 2 * B[:, [J]] | A[:, S] | A.sum(1, keepdim=True) | -A / 3 | 1 - A
+    A.mean(1, keepdim=True) | torch.cat([A, B], 1) | torch.stack([A, B], 1).sum(1) | A * s | A * B
+    A.chunk(2, 1)[-1] | A[:, [0, -1, 0]] | A * torch.linspace(-1, 2, A.shape[1]).to(A) | A.detach()
+    A + B.detach() | replaced(A, (slice(None), K), B[:, 0]) | A.clone().add_(B) | A.T.sum(0)[:, None]
+    (A[:, :, None] + B[:, None]).diagonal(0, 1, 2) | A.unbind(1)[K].view(-1, 1) | A - A.mean(0)
+""")
 
 ROW_BY_ROW = [SMOOTH, SMOOTH, KINKED, PAIRS, PAIRS, WITHIN_ROWS, WITHIN_ROWS, DERIVATIVES[:3]]
 ANY_FUNCTION = [*ROW_BY_ROW[1:-1], ACROSS_ROWS, LAYOUTS, LAYOUTS, INDEXING, *[DERIVATIVES] * 2]
 WITH_CONSTANTS = [*ANY_FUNCTION, CONSTANTS]
+RESIDUALS = [SMOOTH, KINKED, PAIRS, WITHIN_ROWS, LAYOUTS, *[NESTED] * 6, *[COLUMNS] * 5]
 
 SLICES = ["1:", ":-1", "::2", "1::2", ":1", "-1:", "1:3", "-2:", "2:2", ":50", "1:-1", "1:8:3"]
 HIGHEST_ORDER = 3
@@ -84,10 +97,11 @@ def replaced(tensor, index, value):
     return tensor
 
 
-def d(y, x):
+def d(y, x, seed=None, attach=True):
     if not (y.requires_grad and x.requires_grad):
         return torch.zeros_like(x)
-    return torch.autograd.grad(y.sum(), x, create_graph=True, materialize_grads=True)[0]
+    options = {"create_graph": attach, "retain_graph": True, "materialize_grads": True}
+    return torch.autograd.grad(y.sum() if seed is None else y, x, seed, **options)[0]
 
 
 HELPERS = {"torch": torch, "F": F, "replaced": replaced, "d": d}
@@ -132,8 +146,11 @@ class Program:
         return x, torch.randint(max(rows, 1), (rows and rows + 3,), generator=generator), *weights
 
 
-def random_program(chance: random.Random, families, rows=(5, 11)) -> Program:
-    """Each line is kept if it runs, and gives modest values, at each number of `rows`."""
+def random_program(chance: random.Random, families, rows=(5, 11), first=()) -> Program:
+    """Each line is kept if it runs, and gives modest values, at each number of `rows`.
+
+    The lines after the opening one come from each of `first` in turn, and then from `families`.
+    """
     program = Program(chance.choice([1, 2, 3, 4]), chance.choice([1, 2, 3, 5, 8, 17]), [], [])
     names = "x", "i", "w", "m", "b", "s"
     scopes = [HELPERS | dict(zip(names, program.arguments(n, 0), strict=True)) for n in rows]
@@ -163,8 +180,8 @@ def random_program(chance: random.Random, families, rows=(5, 11)) -> Program:
         return True
 
     append(chance.choice(["(A @ w + b).tanh()", "A @ w", "(A * s).sin()"]), "x", "x")
-    for _ in range(chance.randint(2, 9)):
-        family = chance.choice(families)
+    for place in range(len(first) + chance.randint(2, 9)):
+        family = first[place] if place < len(first) else chance.choice(families)
         for _ in range(12):
             known = list(orders)
             a = known[-1] if chance.random() < 0.6 else chance.choice(known)

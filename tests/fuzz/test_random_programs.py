@@ -1,11 +1,11 @@
-"""Seeded random programs: a few on every commit, and 10,000 in the sweep."""
+"""Seeded random programs: a few on every commit, and over 10,000 in the sweep."""
 
 import pytest
 
 from tests.fuzz.judges import verdict
 
-QUICK = {"compiled": 6, "taylor": 50, "pointwise": 20, "check": 15}
-LONG = {"compiled": 200, "taylor": 7_000, "pointwise": 2_000, "check": 800}
+QUICK = {"compiled": 6, "rewritten": 4, "taylor": 50, "pointwise": 20, "check": 15}
+LONG = {"compiled": 200, "rewritten": 200, "taylor": 7_000, "pointwise": 2_000, "check": 800}
 BATCH = 100
 
 
