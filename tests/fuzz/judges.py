@@ -17,6 +17,7 @@ import gradgrad as gg
 from gradgrad._diagnose.script import check_script
 from tests.fuzz.programs import (
     ANY_FUNCTION,
+    LAYER,
     NESTED,
     RESIDUALS,
     ROW_BY_ROW,
@@ -110,8 +111,9 @@ def compiled(seed):
 def rewritten(seed):
     """Nested gradients that the compiler may take in Taylor mode, against eager reverse mode."""
     chance = random.Random(seed)
-    body = chance.choices([*ROW_BY_ROW[:-1], *WITH_CONSTANTS[5:9]], k=chance.randint(0, 3))
-    program = random_program(chance, RESIDUALS, first=[*body, NESTED, NESTED])
+    body = chance.choices([*ROW_BY_ROW[:-1], *WITH_CONSTANTS[5:9]], k=chance.randint(0, 2))
+    first = [LAYER, *body, LAYER, *[NESTED] * chance.randint(2, 3)]
+    program = random_program(chance, RESIDUALS, first=first)
     f = program.function()
 
     def loss(*arguments):
@@ -128,11 +130,10 @@ def rewritten(seed):
         assert [g is None for g in got] == [w is None for w in want], "other gradients are None"
         return max(distance(g, w) for g, w in zip(got, want, strict=True) if w is not None)
 
-    fast, plain = gg.compile(loss), gg.higher_order()(loss)
+    fast, plain, verdict = gg.compile(loss), gg.higher_order()(loss), "right"
     with showing(program):
-        verdict = "kept"
-        if "Taylor" in fast.explain(*program.arguments(5, seed)):
-            verdict = "rewritten"
+        if "Taylor" not in fast.explain(*program.arguments(5, seed)):
+            return "kept"
         for rows in (5, 11, chance.choice([1, 2, program.columns, program.width])):
             try:
                 want = run(plain, rows)

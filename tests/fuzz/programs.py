@@ -69,16 +69,18 @@ INDEXING = templates("""
 """)
 DERIVATIVES = templates("d(A, x) | d(A.sin(), x) | d(A * A, x) | d(A.sin(), w) | d(A.cos(), v0)")
 CONSTANTS = templates("A.detach() | A * B.detach() | x.amax(D) | A[x[:, 0] > 0.1].sum(0)")
+LAYER = templates("F.linear(A, m, b).tanh() | A.sin() @ m[:, :2] | (A @ w).sin() | A @ m[:, :1]")
 NESTED = templates("""
     d(A, x) | d(A[:, K], x) | d(A[:, :1], x) | d(A[:, 0], x)[:, :1] | d(A[:, -1], x)[:, -1:]
-    d(A[:, K], x)[:, [J]] | d(A[:, K] * B[:, J], x) | d(A, x, B.expand_as(A)) | d(A, x, attach=False)
-    d(A[:, 0], x)[:, :1] + 0.3 * d(A[:, -1], x)[:, -1:] | d(A[:, K], v0)
+    d(A[:, K], x)[:, [J]] | d(A[:, K] * B[:, J], x) | d(A, x, B.expand_as(A))
+    d(A[:, 0], x)[:, :1] + 0.3 * d(A[:, -1], x)[:, -1:] | d(A[:, K], v0) | d(A, x, attach=False)
 """)
 COLUMNS = templates("""
     A + B | A - B | A[:, [K]] + 2 * B[:, [J]] | A[:, S] | A.sum(1, keepdim=True) | -A / 3 | 1 - A
     A.mean(1, keepdim=True) | torch.cat([A, B], 1) | torch.stack([A, B], 1).sum(1) | A * s | A * B
     A.chunk(2, 1)[-1] | A[:, [0, -1, 0]] | A * torch.linspace(-1, 2, A.shape[1]).to(A) | A.detach()
-    A + B.detach() | replaced(A, (slice(None), K), B[:, 0]) | A.clone().add_(B) | A.T.sum(0)[:, None]
+    A + B.detach() | replaced(A, (slice(None), K), B[:, 0]) | A.clone().add_(B)
+    A.T.sum(0)[:, None]
     (A[:, :, None] + B[:, None]).diagonal(0, 1, 2) | A.unbind(1)[K].view(-1, 1) | A - A.mean(0)
 """)
 
@@ -184,7 +186,7 @@ def random_program(chance: random.Random, families, rows=(5, 11), first=()) -> P
         family = first[place] if place < len(first) else chance.choice(families)
         for _ in range(12):
             known = list(orders)
-            a = known[-1] if chance.random() < 0.6 else chance.choice(known)
+            a = known[-1] if chance.random() < 0.6 or place < len(first) else chance.choice(known)
             if append(chance.choice(family), a, chance.choice(known)):
                 break
     program.results = list(unread)

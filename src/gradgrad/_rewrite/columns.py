@@ -124,8 +124,10 @@ class Follower:
         results = [value for value in node.results if value]
         if rule is None or not results or any(value.dtype not in FLOATS for value in results):
             raise _Lost
-        rows = {self._known[value].rows for value in node.reads() if value in self._known} - {0}
-        if len(rows) > 1:
+        known = [value for value in node.reads() if value in self._known]
+        rows = {self._known[value].rows for value in known} - {0}
+        # A form is exact, and does not show what a narrower dtype has rounded away.
+        if len(rows) > 1 or len({value.dtype for value in (*known, *results)} & {*FLOATS}) > 1:
             raise _Lost
         arguments = map_values(self._columns, schema_arguments(node.op, node.args, node.kwargs))
         found = rule(results[0].shape, *arguments)
@@ -217,7 +219,7 @@ def _stack(shape: tuple[Size, ...], parts: Sequence[Columns], dim: int) -> Any:
     return np.stack(np.broadcast_arrays(*(part.forms for part in parts)), dim)
 
 
-def _total(shape: tuple[Size, ...], x: Columns, dims: Any, keepdim: bool, _: Any) -> Any:
+def _total(shape: tuple[Size, ...], x: Columns, dims: Any, keepdim: Any, _: Any) -> Any:
     axes = tuple(dims or range(len(x.shape)))
     if (forms := x.spread(axes)).size == 0:
         raise _Lost

@@ -103,7 +103,9 @@ class Ancestry:
         rows, shape, ours = rows_of(target), shape_of(target), shape_of((field, 0))
         if results_of(field)[1:] or not shape or ours[:rows] != shape[:rows] or 0 in shape:
             return None
-        if not (_is_narrow(ours[rows:], _MOST_COLUMNS) and _is_narrow(shape[rows:], _MOST_COORDINATES)):
+        if not (
+            _is_narrow(ours[rows:], _MOST_COLUMNS) and _is_narrow(shape[rows:], _MOST_COORDINATES)
+        ):
             return None
         nodes = [pair for pair in upstream([field], self.derived) if self.depends(pair[0], target)]
         parents = {parent for _, edges in nodes for parent, _ in edges}
@@ -128,7 +130,7 @@ class Ancestry:
             if node in shallow and self._is_field(node, own) and not self._only_moves(node, own):
                 found.append(node)
                 continue
-            parents = [parent for parent, _ in node.next_functions]
+            parents = [parent for parent, _ in node.next_functions if parent is not None]
             reached |= dict.fromkeys(parents)
             # A cut in mid-network would leave a term for each of a layer's columns.
             shallow.update(parents if node in shallow and kind_of(node) not in PRODUCTS else ())

@@ -71,5 +71,6 @@ ZERO, UNKNOWN = Form(rest=Fraction(0)), Form()
 
 
 def number(value: object) -> Form:
-    is_finite = isinstance(value, int | float) and value - value == 0
-    return Form(rest=Fraction(value)) if is_finite else UNKNOWN  # type: ignore[arg-type]
+    if isinstance(value, int | float) and value - value == 0:
+        return Form(rest=Fraction(value))
+    return UNKNOWN

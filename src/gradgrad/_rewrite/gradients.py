@@ -107,14 +107,15 @@ class Gradients(TorchFunctionMode):
             if node not in self._columns:
                 self._add_field(node, next(t for t in targets if self.ancestry.depends(node, t)))
         wanted = [*inputs, *(GradientEdge(node, 0) for node in cuts)]
+        options |= {"allow_unused": True, "materialize_grads": False}
         try:
             self._blocked = cuts
-            found = torch.autograd.grad(
-                outputs, wanted, **options | {"allow_unused": True, "materialize_grads": False}
-            )
+            found = torch.autograd.grad(outputs, wanted, **options)
         finally:
             self._blocked = ()
-        pulled = {node: g for node, g in zip(cuts, found[len(inputs) :], strict=True) if g is not None}
+        pulled = {
+            node: g for node, g in zip(cuts, found[len(inputs) :], strict=True) if g is not None
+        }
         with torch.set_grad_enabled(options["create_graph"]):
             gradients = [self._gradient(x, pulled, g) for x, g in zip(inputs, found, strict=False)]
         if any(g is None for g in gradients) and not may_omit:
@@ -175,7 +176,9 @@ class Gradients(TorchFunctionMode):
         target, attached = _edge(x), torch.is_grad_enabled()
         by, rows = self.targets.index(target), rows_of(target)
         terms = {
-            d: w for d, w in form.terms.items() if self.ancestry.depends(self.fields[d.field], target)
+            d: w
+            for d, w in form.terms.items()
+            if self.ancestry.depends(self.fields[d.field], target)
         }
         fields = sorted({d.field for d in terms})
         self.pairs.update((field, by) for field in fields)

@@ -83,11 +83,13 @@ def passes_of(gradients: Gradients) -> list[Pass]:
         for column, operator in operators_of(terms).items():
             used[column.field].add(operator)
     fields = [{member for member in group if type(member) is int} for group in groups]
-    return [_pass(gradients, own, set().union(*map(used.__getitem__, own))) for own in fields]
+    return [_pass(gradients, own, used) for own in fields]
 
 
-def _pass(gradients: Gradients, fields: set[int], operators: set[Operator]) -> Pass:
-    ancestry, is_proved = gradients.ancestry, True
+def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]) -> Pass:
+    ancestry, operators = gradients.ancestry, set().union(*(used[field] for field in fields))
+    # Reverse mode gives zeros, and not None, to the weights behind a derivative that is dropped.
+    is_proved = all(used[field] for field in fields)
     paths: dict[int, dict[int, tuple[int, ...]]] = {field: {} for field in fields}
     # A derivative depends on what lies in its body in a way that differs between the modes.
     by = {node for node, _ in gradients.targets}
@@ -104,5 +106,7 @@ def _pass(gradients: Gradients, fields: set[int], operators: set[Operator]) -> P
         if pull.field in fields:
             pulls[pull.call].add((pull.order, pull.cotangent))
     # A pass goes back through the body and through each earlier pass that its output is made of.
-    cost = sum(2 ** (max(order for order, _ in own) - 1) for own in {*map(frozenset, pulls.values())})
+    cost = sum(
+        2 ** (max(order for order, _ in own) - 1) for own in {*map(frozenset, pulls.values())}
+    )
     return Pass(paths, operators, set(pulls), cost, is_proved)
