@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._autodiff.graph_errors import built
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.scope import eagerly, one_call
+from gradgrad._effects.writes import is_in_place
 from gradgrad._torch.pytree import map_tensors
 
 Result = TypeVar("Result")
@@ -49,8 +50,7 @@ class _CopyInferenceTensors(TorchFunctionMode):
         if name in ("__get__", "is_inference") or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         # Writing to a copy would lose the write.
-        in_place = name.endswith("_") and not name.endswith("__")
-        written = int(in_place or name in ("__setitem__", "__set__"))
+        written = int(is_in_place(name))
         read, kwargs = map_tensors(_ordinary, (args[written:], kwargs))
         return func(*args[:written], *read, **kwargs)
 

@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 
 from gradgrad._autodiff.examined import examiner
 from gradgrad._autodiff.patches import Patches
+from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch import engine
 from gradgrad._torch.functorch import tracing, unwrapped
@@ -184,7 +185,7 @@ def diagnose(
         return None
     for fault in _FAULTS:
         if match := re.search(fault.pattern, str(error)):
-            nodes = list(engine.nodes_below(map(engine.node_of, roots)))
+            nodes = list(nodes_below(map(engine.node_of, roots)))
             if fault is UNUSED and any(_is_late_slice(x, nodes) for x in inputs):
                 fault = LATE_SLICE
             return Diagnosis(fault, match.groupdict().get("what", ""), _origin(fault, nodes))
@@ -262,7 +263,7 @@ def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
 def _note_freed(roots: Sequence[Any]) -> None:
     """A derivative without a graph has no node for a note, so the graph that it freed gets one."""
     origin = Origin("autograd", user_location(), engine_lease())
-    for node in engine.nodes_below(map(engine.node_of, roots)):
+    for node in nodes_below(map(engine.node_of, roots)):
         # The node of a leaf outlives this graph.
         if node.next_functions:
             engine.notes_of(node).setdefault(_NOTE, origin)
@@ -276,7 +277,7 @@ def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:
         outermost, covered = [], set[Node]()
         for node in noted:
             if node not in covered:
-                below = set(engine.nodes_below([node]))
+                below = set(nodes_below([node]))
                 covered |= below
                 outermost += [node] if below & stale else []
         # The failed pass has itself freed any newer derivative that it got through.
@@ -289,7 +290,7 @@ def _is_late_slice(x: Any, nodes: list[Node]) -> bool:
     node, used = engine.node_of(x), set(nodes)
     if node in used:
         return False
-    return any(parent in used for parent in list(engine.nodes_below([node]))[:4])
+    return any(parent in used for parent in list(nodes_below([node]))[:4])
 
 
 def _retold(error: BaseException, diagnosis: Diagnosis, here: Location) -> DerivativeError:

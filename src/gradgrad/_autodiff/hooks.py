@@ -19,10 +19,10 @@ from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.refusal import refusing
 from gradgrad._autodiff.tape import Step, Tape, cut_off, varying
 from gradgrad._ir.location import Location, user_location
-from gradgrad._torch.dispatch import version
 from gradgrad._torch.hooks import roots_of_running_pass
 from gradgrad._torch.interception import in_forward_mode
 from gradgrad._torch.pytree import map_tensors, tensors_in
+from gradgrad._torch.tracing import version
 from gradgrad.errors import NotDifferentiableError
 
 _COPIES = frozenset({"clone", "contiguous"})

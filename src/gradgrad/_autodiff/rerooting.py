@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.walk import leaf_of, nodes_below, upstream
 from gradgrad._ir.location import Location, is_user_file, user_location
 from gradgrad._torch.functorch import inside_custom_function, shares_memory
-from gradgrad._torch.nodes import upstream
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError
 
@@ -135,27 +135,16 @@ class RefuseRerooting(TorchFunctionMode):
         tensors = tensors_in(outputs)
         last = {y.grad_fn for y in tensors if y.grad_fn is not None}
         nodes = upstream(last, self._hooked - last if through_hooks else self._hooked)
-        leaves = {
-            id(getattr(parent, "variable", None)) for _, edges in nodes for parent, _ in edges
-        }
+        leaves = {id(leaf_of(parent)) for _, edges in nodes for parent, _ in edges}
         leaves.update(map(id, tensors))
         return next((place for leaf, place in self._suspects or () if id(leaf) in leaves), None)
 
     def _depends_on_arguments(self, x: Tensor) -> bool:
-        if x.grad_fn is None:
-            return any(x is leaf for leaf in self._leaves)
-        seen: set[Node] = {x.grad_fn}
-        waiting = [x.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if node in self._roots or any(
-                getattr(node, "variable", None) is leaf for leaf in self._leaves
-            ):
-                return True
-            parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            seen |= parents
-            waiting += parents
-        return False
+        leaves = set(map(id, self._leaves))
+        nodes = nodes_below([x.grad_fn])
+        return (x.grad_fn is None and id(x) in leaves) or any(
+            node in self._roots or id(leaf_of(node)) in leaves for node in nodes
+        )
 
 
 def _refusal(location: Location) -> DerivativeError:

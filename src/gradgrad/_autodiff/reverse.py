@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import Node, get_gradient_edge
 
+from gradgrad._effects.walk import leaf_of, nodes_below
 from gradgrad._torch.functorch import layers, transforms_active
 from gradgrad._torch.pytree import map_tensors, split_tensors
 
@@ -181,17 +182,12 @@ def settled(tree: Any, *, attach: bool) -> Any:
 def _reaches_live_leaf(start: Node | None, dead: set[Node]) -> bool:
     if start is None:
         return True
-    seen, waiting = {start}, [start]
-    while waiting:
-        node = waiting.pop()
-        edges = node.next_functions
-        if not edges and (not hasattr(node, "variable") or node.variable.requires_grad):
+    seen = []
+    for node in nodes_below([start], lambda parent, _: parent not in dead):
+        if not node.next_functions and ((leaf := leaf_of(node)) is None or leaf.requires_grad):
             return True
-        for parent, _ in edges:
-            if parent is not None and parent not in seen and parent not in dead:
-                seen.add(parent)
-                waiting.append(parent)
-    dead |= seen
+        seen.append(node)
+    dead.update(seen)
     return False
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.walk import leaf_of, nodes_below
 from gradgrad._ir.location import user_location
 from gradgrad._torch.functorch import batched_as, inside_custom_function, layers, transforms_active
 from gradgrad._torch.history import clock, current_checkpoint, recorded_at
@@ -82,23 +83,21 @@ class Substitution(TorchFunctionMode):
         originals = [x for original in self._originals for x in layers(original)]
         leaves = {id(x) for x in originals if x.grad_fn is None}
         edges = {(x.grad_fn, x.output_nr) for x in originals if x.grad_fn is not None}
-        seen: set[Node | None] = {None}
-        seen |= {y.grad_fn for stand_in in self._stand_ins.values() for y in layers(stand_in)}
-        waiting = list({y.grad_fn for y in layers(output)} - seen)
-        while waiting:
-            node = waiting.pop()
-            assert node is not None
+        ends = {y.grad_fn for stand_in in self._stand_ins.values() for y in layers(stand_in)}
+
+        def is_earlier(node: Node) -> bool:
             # Each thread counts its own nodes, and a device's thread may be ahead of this one.
-            earlier = not self._started <= recorded_at(node) < clock()
-            if earlier and not history:
-                continue
-            for parent, index in node.next_functions:
-                if (parent, index) in edges or id(getattr(parent, "variable", None)) in leaves:
-                    place = "before the call" if earlier else "in a custom Function or TorchScript"
-                    raise DerivativeError(self._refusal(f"{place} ({node.name()})"))
-                if parent not in seen:
-                    seen.add(parent)
-                    waiting.append(parent)
+            return not self._started <= recorded_at(node) < clock()
+
+        def is_searched(node: Node | None, _: int = 0) -> bool:
+            return node is not None and node not in ends and (history or not is_earlier(node))
+
+        roots = filter(is_searched, (y.grad_fn for y in layers(output)))
+        for node in nodes_below(roots, is_searched):
+            if any(edge in edges or id(leaf_of(edge[0])) in leaves for edge in node.next_functions):
+                now = "in a custom Function or TorchScript"
+                place = "before the call" if is_earlier(node) else now
+                raise DerivativeError(self._refusal(f"{place} ({node.name()})"))
 
 
 class Surroundings:

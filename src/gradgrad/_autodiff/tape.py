@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.writes import is_in_place
 from gradgrad._torch.functions import base_of
 from gradgrad._torch.functorch import live_layers, transforms_active
 from gradgrad._torch.interception import function_modes, in_forward_mode
@@ -36,7 +37,6 @@ _UNREPEATABLE = {
     *("gru", "lstm", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"),
     *("scaled_dot_product_attention", "fractional_max_pool2d", "fractional_max_pool3d"),
 }
-_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
 
 class Step(NamedTuple):
@@ -94,7 +94,7 @@ class Tape(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             sets, name = name == "__set__", getattr(func.__self__, "__name__", "")
             name += "_" * sets
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        in_place = is_in_place(name)
         written = tensors_in(args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out"))
         results = _inexact((result, written))
         if results or written or name in _ESCAPES:

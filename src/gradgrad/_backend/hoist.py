@@ -13,9 +13,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from gradgrad._backend.prune import first_data_size, is_random, prune
+from gradgrad._backend.prune import first_data_size, prune
 from gradgrad._backend.replay import Replay
-from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
+from gradgrad._ir.graph import Graph, Loop, Node, Value, is_random, map_values
 
 aten = torch.ops.aten
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.hoist import EveryStep, summed_products
-from gradgrad._backend.prune import is_random
-from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
+from gradgrad._ir.graph import Graph, Loop, Node, Value, is_random, map_values
 
 aten = torch.ops.aten
 

@@ -1,18 +1,12 @@
 """Common subexpressions and dead code, on the traced graph."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
-import torch
-
-from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
-
-
-def is_random(node: Node) -> bool:
-    if isinstance(node.op, Loop):
-        return any(map(is_random, node.op.body.nodes))
-    return torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ())
+from gradgrad._ir.graph import Graph, Node, Value, is_random, map_values
+from gradgrad._ir.liveness import needed
 
 
 def prune(graph: Graph) -> Graph:
@@ -49,16 +43,9 @@ def _without_repeats(graph: Graph) -> Graph:
 
 
 def _without_dead_code(graph: Graph) -> Graph:
-    live = set(graph.outputs)
-    nodes = []
-    for node in reversed(graph.nodes):
-        results = [value for value in node.results if value]
-        if not results or live.intersection(results) or _names_a_size(node, graph):
-            if isinstance(node.op, Loop):
-                node = _pruned_loop(node, live, graph)
-            live.update(node.reads())
-            nodes.append(node)
-    return replace(graph, nodes=nodes[::-1])
+    effects = [n for n in graph.nodes if not any(n.results) or _names_a_size(n, graph)]
+    narrowed = partial(_pruned_loop, outer=graph)
+    return replace(graph, nodes=needed(graph.nodes, graph.outputs, (), effects, narrowed))
 
 
 def _names_a_size(node: Node, graph: Graph) -> bool:
@@ -78,17 +65,16 @@ def _pruned_loop(node: Node, live: set[Value], outer: Graph) -> Node:
         outputs = [whole.outputs[i] for i in sorted(kept)]
         body = prune(replace(whole, outputs=outputs, sizes=outer.sizes))
         read = {*body.outputs, *(value for inner in body.nodes for value in inner.reads())}
-        needed = {i for i, value in enumerate(body.inputs) if value in read}
-        if not (feeding := needed.intersection(range(len(carries))) - kept):
+        used = {i for i, value in enumerate(body.inputs) if value in read}
+        if not (feeding := used.intersection(range(len(carries))) - kept):
             break
         kept |= feeding
-    needed |= kept.intersection(range(len(carries)))
+    used |= kept.intersection(range(len(carries)))
     positions = count()
     groups = [
-        [value for value in group if next(positions) in needed]
-        for group in (carries, xs, invariants)
+        [value for value in group if next(positions) in used] for group in (carries, xs, invariants)
     ]
-    body = replace(body, inputs=[body.inputs[i] for i in sorted(needed)])
+    body = replace(body, inputs=[body.inputs[i] for i in sorted(used)])
     results = tuple(node.results[i] for i in sorted(kept))
     return Node(replace(node.op, body=body), (*groups, length), {}, results, node.where)
 

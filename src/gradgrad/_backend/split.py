@@ -7,9 +7,8 @@ import sympy
 import torch
 
 from gradgrad._backend.program import Program
-from gradgrad._backend.prune import is_random
 from gradgrad._backend.replay import Replay
-from gradgrad._ir.graph import Graph, Node, Value
+from gradgrad._ir.graph import Graph, Node, Value, is_random
 
 
 class Split:

@@ -10,13 +10,14 @@ import torch
 from gradgrad._backend import backends
 from gradgrad._compile.running import Step
 from gradgrad._effects.exclusive import exclusively
+from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.dump import dump
 from gradgrad._record.printer import recording_text
 from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
-from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Stage

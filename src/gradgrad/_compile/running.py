@@ -12,10 +12,9 @@ from gradgrad._backend.program import Fresh, Program
 from gradgrad._backend.source import Source
 from gradgrad._compile.replays import Replay, pull_back_by_replay, pullback_of
 from gradgrad._effects.exclusive import exclusively
-from gradgrad._ir.graph import Graph
+from gradgrad._effects.walk import leaves_below
+from gradgrad._ir.graph import Graph, is_random
 from gradgrad._ir.location import user_location
-from gradgrad._scan.recording import draws
-from gradgrad._torch.engine import leaves_below
 from gradgrad._torch.interception import in_dispatch_mode, in_forward_mode
 from gradgrad._torch.parallel import after_backward
 from gradgrad._torch.tracing import (
@@ -44,7 +43,7 @@ class Step:
     """
 
     def __init__(self, stage: Stage, build: Build, symbols: dict[Any, int], replay: Replay) -> None:
-        if any(draws(node.op) for node in stage.effects):
+        if any(is_random(node) for node in stage.effects):
             raise Untraceable("draws at random in a backward pass")
         self.stage, self._build, self._symbols, self.replay = stage, build, symbols, replay
         self.attached = [
@@ -71,7 +70,7 @@ class Step:
         self._gradients, reached = self.stage.derivative(
             [output], self.sources, again=False, unit=True
         )
-        if any(draws(node.op) for node in self._gradients.effects):
+        if any(is_random(node) for node in self._gradients.effects):
             raise Untraceable("draws at random in a backward pass")
         self.fused, self.linear = [self.sources.index(i) for i in reached], linear
         self.loss = self.attached.index(output)

@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step
-from gradgrad._torch.engine import nodes_below
+from gradgrad._effects.walk import nodes_below
 
 Slope = TypeVar("Slope", float, Tensor)
 # A tensor of the graph: its node or, for a leaf, itself; and its place among the node's results.

@@ -1,7 +1,6 @@
 """`python -m gradgrad check`: examine the backward passes of a program as it runs."""
 
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -32,12 +31,11 @@ from gradgrad._diagnose.ledger import FINE, SIDES, Ledger, dot, is_the_slope
 from gradgrad._diagnose.report import Finding, Report, distinct
 from gradgrad._diagnose.watch.evaluation import loss_of
 from gradgrad._diagnose.watch.live import LiveRun
-from gradgrad._diagnose.watch.places import frames_from
 from gradgrad._diagnose.watch.record import Pass
 from gradgrad._diagnose.watch.shadow import typical_size
 from gradgrad._diagnose.watch.subject import Subject
-from gradgrad._ir.location import is_user_file
-from gradgrad._torch.engine import nodes_below
+from gradgrad._effects.walk import nodes_below
+from gradgrad._ir.location import is_user_file, running_frames
 
 # Each kind of pass is examined this often: a layer that starts at zero hides others at first.
 _EXAMINATIONS = 2
@@ -224,7 +222,7 @@ class _Examination:
 
 def _kind_of(backward: Pass) -> Any:
     """What tells passes apart: the lines that led to one, and the operators in its graph."""
-    frames = (f for f in frames_from(sys._getframe()) if is_user_file(f.f_code.co_filename))
+    frames = (f for f in running_frames() if is_user_file(f.f_code.co_filename))
     lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     nodes = list(nodes_below(root.grad_fn for root in backward.roots))
     leaves = sum(hasattr(node, "variable") for node in nodes)

@@ -1,6 +1,5 @@
 """Several evaluations of a function that look like one: the same draws, one update of buffers."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._effects.generators import default_generators
+from gradgrad._effects.draws import DrawTape
+from gradgrad._effects.generators import default_generators, saved
+from gradgrad._effects.watchers import around_module_calls
 from gradgrad._torch.buffers import buffer_table
-from gradgrad._torch.draws import DrawTape
 from gradgrad._torch.functorch import tracing
 
 
@@ -22,13 +21,15 @@ class Replayed:
 
     The first evaluation is an ordinary one. Each later one makes the same random draws, sees the
     buffers of modules as the first saw them, and leaves generators and buffers as it found them.
-    Buffers in `keep` are never swapped for copies.
+    Buffers in `keep` are never swapped for copies. With `evaluated`, the first is already over.
     """
 
-    def __init__(self, f: Callable[..., Any], keep: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, f: Callable[..., Any], keep: Iterable[Tensor] = (), *, evaluated: bool = False
+    ) -> None:
         self._f = f
-        self._evaluated = False
-        self._states: dict[torch.Generator, Tensor] = {}
+        self._evaluated = evaluated
+        self._rewinds: dict[torch.Generator, Callable[[], Any]] = {}
         self._tape: list[tuple[Any, Tensor]] = []
         self._buffers = _Buffers(keep)
 
@@ -38,22 +39,22 @@ class Replayed:
             stack.enter_context(self._buffers.shielded() if replay else self._buffers.recorded())
             if tracing():
                 stack.enter_context(DrawTape(self._tape, replay=replay))
-                stack.enter_context(_LooseState(lambda generator: None, replay=replay))
+                stack.enter_context(_StateInArguments(lambda generator: None, replay=replay))
             else:
                 meet = stack.enter_context(self._generators(replay))
-                stack.enter_context(_LooseState(meet, replay=replay))
+                stack.enter_context(_StateInArguments(meet, replay=replay))
             return self._f(*args, **kwargs)
 
     @contextmanager
     def _generators(self, replay: bool) -> Iterator[Callable[[torch.Generator], None]]:
-        found: dict[torch.Generator, Tensor] = {}
+        found: dict[torch.Generator, Callable[[], Any]] = {}
 
         def meet(generator: torch.Generator) -> None:
             if generator not in found:
-                found[generator] = generator.get_state()
-                first = self._states.setdefault(generator, found[generator])
+                found[generator] = saved(generator)
+                rewind = self._rewinds.setdefault(generator, found[generator])
                 if replay:
-                    generator.set_state(first)
+                    rewind()
 
         for generator in default_generators():
             meet(generator)
@@ -61,11 +62,11 @@ class Replayed:
             yield meet
         finally:
             if replay:
-                for generator, state in found.items():
-                    generator.set_state(state)
+                for restore in found.values():
+                    restore()
 
 
-class _LooseState(TorchFunctionMode):
+class _StateInArguments(TorchFunctionMode):
     """Finds the state that belongs to no module: a user's generator, or running statistics."""
 
     def __init__(self, meet: Callable[[torch.Generator], None], *, replay: bool) -> None:
@@ -115,7 +116,7 @@ class _Buffers:
                 if new is not None and new is not old and new.shape == old.shape:
                     self._before.setdefault(id(new), (new, self._before[id(old)][1]))
 
-        return _around_module_calls(record)
+        return around_module_calls(record)
 
     def shielded(self) -> Any:
         copies: dict[int, tuple[Tensor, Any]] = {}
@@ -132,7 +133,7 @@ class _Buffers:
             for table, name, buffer in slots:
                 copies[id(buffer)], table[name] = (buffer, table[name]), buffer
 
-        return _around_module_calls(shield)
+        return around_module_calls(shield)
 
     def _slots(self, module: nn.Module) -> list[tuple[Any, str, Tensor]]:
         # A scripted module calls its children where no hook can see it.
@@ -146,30 +147,3 @@ class _Buffers:
             and not buffer.requires_grad
             and id(buffer) not in self._keep
         ]
-
-
-@contextmanager
-def _around_module_calls(around: Callable[[nn.Module], Any]) -> Iterator[None]:
-    """Runs each call of a module on this thread inside the context manager `around(module)`."""
-    thread = threading.get_ident()
-    running: list[tuple[nn.Module, Any]] = []
-
-    def enter(module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == thread:
-            context = around(module)
-            context.__enter__()
-            running.append((module, context))
-
-    def leave(*call: Any) -> None:
-        if threading.get_ident() == thread and running and running[-1][0] is call[0]:
-            running.pop()[1].__exit__(None, None, None)
-
-    with (
-        register_module_forward_pre_hook(enter),
-        register_module_forward_hook(leave, always_call=True),
-    ):
-        try:
-            yield
-        finally:
-            while running:
-                leave(running[-1][0])

@@ -73,6 +73,13 @@ class Loop:
     recompute: bool = False
 
 
+def is_random(node: Node) -> bool:
+    """Whether `node` gives other values each time that it runs."""
+    if isinstance(node.op, Loop):
+        return any(map(is_random, node.op.body.nodes))
+    return torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ())
+
+
 def values_in(argument: Any) -> Iterator[Value]:
     if isinstance(argument, Value):
         yield argument

@@ -33,13 +33,19 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
 
 
-def user_location() -> Location:
-    """The innermost line of the user's code that is running now."""
+def running_frames() -> Iterator[FrameType]:
+    """The stack, from the frame that iterates over it outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_location() -> Location:
+    """The innermost line of the user's code that is running now."""
+    for frame in running_frames():
         if is_user_file(frame.f_code.co_filename):
             return Location(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
     return Location("<unknown>", 0)
 
 

@@ -13,7 +13,7 @@ from gradgrad._effects.replayed import Replayed
 from gradgrad._ir.location import user_location
 from gradgrad._losses.ball import Ball, check_length
 from gradgrad._losses.sites import evaluate_moved
-from gradgrad._operators.primals import describe, require_callable
+from gradgrad._operators.arguments import describe, require_callable
 from gradgrad._torch.functorch import transforms_active
 from gradgrad.errors import DerivativeError
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradgrad._ir.location import user_location
 from gradgrad._losses.norms import direction, root, row_axes, squared_norm
-from gradgrad._operators.primals import describe
+from gradgrad._operators.arguments import describe
 from gradgrad._torch.functorch import tracing, unwrapped
 from gradgrad._twins.precision import widened
 

@@ -12,8 +12,9 @@ from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.reverse import Pullback
 from gradgrad._ir.location import user_location
 from gradgrad._losses.norms import root, row_axes, squared_norm
+from gradgrad._operators.arguments import describe, require_callable
 from gradgrad._operators.pointwise import jacobian
-from gradgrad._operators.primals import describe, evaluate, require_callable
+from gradgrad._operators.primals import evaluate
 from gradgrad._operators.rows import RowCheck
 
 Reduction = Literal["mean", "sum", "none"]

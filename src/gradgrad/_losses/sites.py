@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.substitution import Substitution, Surroundings
 from gradgrad._ir.location import user_location
-from gradgrad._operators.primals import describe
+from gradgrad._operators.arguments import describe
 from gradgrad._scan.loop import traced_steps, unroll_steps_since
 from gradgrad._torch.pytree import split_tensors
 from gradgrad.errors import DerivativeError

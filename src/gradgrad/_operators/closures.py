@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.reverse import Pullback, pull_back, settled, zeros_for_none
 from gradgrad._autodiff.substitution import Substitution, requiring_grad
+from gradgrad._effects.watchers import Watcher
 from gradgrad._ir.location import user_location
 from gradgrad._torch.functorch import followed_by_innermost, transforms_active
 from gradgrad._torch.pytree import tensors_in, tree_leaves, tree_map
@@ -52,8 +52,9 @@ class _RecordedPullback:
     def __init__(self, f: Evaluation, tensors: list[Tensor], check: Check) -> None:
         self._attached, self._tensors = torch.is_grad_enabled(), tensors
         self._frozen = [x for x in tensors if not x.requires_grad]
+        self._ids, self._was_read = set(map(id, tensors)), False
         with requiring_grad(self._frozen), torch.enable_grad():
-            with _Reads(tensors) as self._reads:
+            with Watcher(after=self._note_read):
                 self._recorded, aux = f(*tensors)
             check(self._recorded, tensors)
         self.output, self.aux = settled((self._recorded, aux), attach=self._attached)
@@ -62,30 +63,14 @@ class _RecordedPullback:
         attach = self._attached and torch.is_grad_enabled() and not detach
         with requiring_grad(self._frozen):
             found = pull_back([self._recorded], self._tensors, cotangents, attach=attach)
-        if not self._reads.happened and all(gradient is None for gradient in found):
+        if not self._was_read and all(gradient is None for gradient in found):
             raise _unreached()
         return settled(zeros_for_none(found, self._tensors), attach=attach)
 
-
-class _Reads(TorchFunctionMode):
-    """Tells a derivative that is truly zero from one by tensors that the function never uses."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        super().__init__()
-        self._ids = {id(x) for x in tensors}
-        self.happened = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not self.happened and any(id(x) in self._ids for x in tensors_in((args, kwargs))):
-            self.happened = any(y.requires_grad for y in tensors_in(result))
-        return result
+    def _note_read(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Tells a derivative that is truly zero from one by tensors that `f` never uses."""
+        if not self._was_read and any(id(x) in self._ids for x in tensors_in((args, kwargs))):
+            self._was_read = any(y.requires_grad for y in tensors_in(result))
 
 
 def _substituted_pullback(f: Evaluation, tensors: list[Tensor], check: Check) -> Pullback:

@@ -14,7 +14,6 @@ from gradgrad._autodiff.hooks import GuardedHook, first_that_changes, hooks_regi
 from gradgrad._autodiff.mode import without_twins
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import Pullback, pull_back
-from gradgrad._ir.location import user_location
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate
@@ -95,36 +94,3 @@ def differentiate(
 def zero_derivative(y: Tensor) -> Tensor:
     """Zeros like `y` that hang on it, so that a loss made of them alone still has a backward."""
     return torch.where(torch.zeros((), dtype=torch.bool, device=y.device), y, 0.0)
-
-
-def complaint(name: str, problem: str) -> str:
-    return f"{user_location()}: gg.{name}: {problem}"
-
-
-def require_function(name: str, f: Any) -> None:
-    if not callable(f):
-        problem = f"f must be a function or a module, not {type(f).__name__}"
-        raise TypeError(complaint(name, f"{problem}; pass the model itself, not its output"))
-
-
-def require_field(name: str, what: str, value: Any) -> Tensor:
-    """`value`, which holds real or complex numbers."""
-    is_complex = isinstance(value, Tensor) and value.is_complex()
-    return value if is_complex else require_real(name, what, value)
-
-
-def require_real(name: str, what: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(complaint(name, f"{what} must be a tensor, not {type(value).__name__}"))
-    if not value.is_floating_point():
-        problem = f"{what} must hold real floating-point numbers, not {value.dtype}"
-        raise TypeError(complaint(name, problem))
-    return value
-
-
-def require_count(name: str, what: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(complaint(name, f"{what} must be an integer, not {type(value).__name__}"))
-    if (count := value.__index__()) < least:
-        raise ValueError(complaint(name, f"{what} must be at least {least}, not {count}"))
-    return count

@@ -10,8 +10,9 @@ from torch import Tensor
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.reverse import Pullback
 from gradgrad._ir.location import user_location
+from gradgrad._operators.arguments import describe, require_callable
 from gradgrad._operators.closures import closure_pullback, kept, with_parameters
-from gradgrad._operators.primals import describe, evaluate, require_callable, split_primals
+from gradgrad._operators.primals import evaluate, split_primals
 from gradgrad._operators.rows import RowCheck
 from gradgrad.errors import DerivativeError
 

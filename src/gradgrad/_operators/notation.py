@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from typing import NamedTuple, NoReturn
 
-from gradgrad._operators.evaluation import complaint
+from gradgrad._operators.arguments import complaint
 from gradgrad._taylor import MAX_ORDER, Polynomial
 
 # A term gives the operator that acts on each output, by the output's position.

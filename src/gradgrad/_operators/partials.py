@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradgrad._operators.evaluation import (
-    Evaluation,
-    complaint,
-    differentiate,
-    require_field,
-    require_function,
-    require_real,
-    zero_derivative,
-)
+from gradgrad._operators.arguments import complaint, require_callable, require_field, require_real
+from gradgrad._operators.evaluation import Evaluation, differentiate, zero_derivative
 from gradgrad._operators.notation import Signature, Term, parse_signature, parse_terms
 from gradgrad._taylor import Jet, Plan, plan_channels, weighted_sum
 from gradgrad._torch.nodes import traced_size
@@ -31,7 +24,7 @@ def partials(
     inputs. Several output names stand for the columns of the output. A sum written as one term
     costs less than its parts asked for separately.
     """
-    require_function("partials", f)
+    require_callable("partials", f)
     if isinstance(terms, list | tuple) and all(isinstance(term, str) for term in terms):
         terms = ", ".join(terms)
     if not isinstance(signature, str) or not isinstance(terms, str):

@@ -14,16 +14,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradgrad._operators.evaluation import (
-    Evaluation,
+from gradgrad._operators.arguments import (
     complaint,
-    differentiate,
+    require_callable,
     require_count,
     require_field,
-    require_function,
     require_real,
-    zero_derivative,
 )
+from gradgrad._operators.evaluation import Evaluation, differentiate, zero_derivative
 from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Jet, Plan, plan_channels, weighted_sum
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
@@ -44,7 +42,7 @@ def taylor(f: Callable[[Any], Any], x: Any, v: Any, order: int) -> tuple[Any, ..
 
     `x` and `v` are tensors of one shape, or pytrees of such. `f` may mix rows and return a pytree.
     """
-    require_function("taylor", f)
+    require_callable("taylor", f)
     if (order := require_count("taylor", "order", order, 0)) > MAX_ORDER:
         raise ValueError(complaint("taylor", f"order {order} is past the limit of {MAX_ORDER}"))
     (xs, structure), (vs, v_structure) = tree_flatten(x), tree_flatten(v)
@@ -175,7 +173,7 @@ def curl(f: Function) -> Function:
 def _at_each_point(
     name: str, f: Function, derive: Callable[[Evaluation], Result]
 ) -> Callable[..., Result]:
-    require_function(name, f)
+    require_callable(name, f)
 
     def checked(at: Evaluation) -> Result:
         (x,), y = at.inputs, require_field(name, "the output of f", at.output)

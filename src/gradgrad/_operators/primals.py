@@ -9,15 +9,8 @@ from gradgrad._autodiff.examined import evaluated
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import is_differentiable
 from gradgrad._ir.location import user_location
+from gradgrad._operators.arguments import describe
 from gradgrad._torch.pytree import split_tensors, tree_flatten, tree_leaves
-
-
-def require_callable(operator: str, f: object, name: str = "f") -> None:
-    if not callable(f):
-        raise TypeError(
-            f"{user_location()}: {operator} takes a function as `{name}`, and got {describe(f)}. "
-            "Pass the function that computes the value, not the value."
-        )
 
 
 def split_primals(operator: str, tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:
@@ -90,15 +83,6 @@ def evaluate(
             f"`(value, aux)`, and it returned {describe(result)}."
         )
     return result[0], result[1]
-
-
-def describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        dtype = str(value.dtype).removeprefix("torch.")
-        return f"a tensor of {dtype} with shape {tuple(value.shape)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def _keyed_as(tree: Any, model: Any) -> Any:

@@ -9,14 +9,9 @@ from torch import Tensor
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.reverse import Pullback, pushforward
 from gradgrad._ir.location import user_location
+from gradgrad._operators.arguments import describe, require_callable
 from gradgrad._operators.gradients import SeveralOutputsError, is_one_number
-from gradgrad._operators.primals import (
-    describe,
-    evaluate,
-    matching,
-    require_callable,
-    split_primals,
-)
+from gradgrad._operators.primals import evaluate, matching, split_primals
 from gradgrad._torch.pytree import tree_leaves
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from torch.autograd.graph import GradientEdge, Node
 
+from gradgrad._effects.walk import upstream
 from gradgrad._taylor import elementwise, linear
 from gradgrad._taylor.step import node_kinds
-from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, traced_size, upstream
+from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, traced_size
 
 
 class Layout(NamedTuple):

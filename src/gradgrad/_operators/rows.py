@@ -4,24 +4,23 @@ Shapes alone clear ordinary models. A graph that they do not clear gets two back
 from half of the rows: if either sends a gradient to the other half, rows are mixed.
 """
 
-import sys
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.refusal import refuse_if
 from gradgrad._autodiff.reverse import pull_back
-from gradgrad._ir.location import user_location
+from gradgrad._effects.replayed import Replayed
+from gradgrad._effects.walk import Makers
+from gradgrad._effects.watchers import Watcher
+from gradgrad._ir.location import Location, running_frames, user_location
 from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
 from gradgrad._torch.functorch import tracing, unwrapped
-from gradgrad._torch.nodes import next_serial_number, results_of, serial_number, traced_size
+from gradgrad._torch.nodes import results_of, traced_size
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import RowsCoupledError
 
@@ -45,7 +44,7 @@ class RowCheck:
         if self._origins is None:
             self._output = self._f(*self._xs)
         else:
-            with self._origins:
+            with self._origins.watching():
                 self._output = self._f(*self._xs)
         return self._output
 
@@ -76,11 +75,11 @@ class RowCheck:
     def _find(self, y: Tensor, index: int, axis: int) -> str:
         """Evaluate again, this time noting where each node is made."""
         place = next((i for i, t in enumerate(tensors_in(self._output)) if t is y), 0)
-        origins = _Origins(restores_buffers=True)
-        with higher_order(), torch.enable_grad(), origins:
+        origins = _Origins()
+        with higher_order(), torch.enable_grad(), origins.watching():
             xs = [x.clone() for x in self._xs]
             root = get_gradient_edge(xs[index])
-            again = tensors_in(self._f(*xs))[place]
+            again = tensors_in(Replayed(self._f, evaluated=True)(*xs))[place]
         return origins.describe(_culprit(_survey(again, root, axis)[1]))
 
     def _message(self, culprit: str) -> str:
@@ -137,42 +136,19 @@ def _mixes(y: Tensor, root: GradientEdge, axis: int, candidates: Sequence[int]) 
     return unwrapped(mixed)
 
 
-class _Origins(TorchFunctionMode):
+class _Origins:
     """Notes the line and the layer in which each node is made."""
 
-    def __init__(self, *, restores_buffers: bool = False) -> None:
-        super().__init__()
-        self._serials: list[int] = []
-        self._places: list[tuple[str, list[nn.Module]]] = []
-        self._buffers: dict[int, tuple[Tensor, Tensor]] | None = {} if restores_buffers else None
+    def __init__(self) -> None:
+        self._places: Makers[tuple[Location, list[nn.Module]]] = Makers()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        modules, serial = _running_modules(), next_serial_number()
-        if self._buffers is not None and modules:
-            for buffer in modules[0].buffers(recurse=False):
-                self._buffers.setdefault(id(buffer), (buffer, buffer.detach().clone()))
-        result = func(*args, **(kwargs or {}))
-        if next_serial_number() > serial:
-            self._serials.append(serial)
-            self._places.append((str(user_location()), modules))
-        return result
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        for buffer, before in (self._buffers or {}).values():
-            buffer.detach().copy_(before)
+    def watching(self) -> Watcher:
+        return Watcher(after=lambda *_: self._places.claim((user_location(), _running_modules())))
 
     def describe(self, node: Node | None) -> str:
-        place = -1 if node is None else bisect_right(self._serials, serial_number(node)) - 1
-        if node is None or place < 0:
+        if node is None:
             return f"{user_location()}: the function"
-        line, modules = self._places[place]
+        line, modules = self._places.of(node) or (user_location(), [])
         operator = node.name().rpartition("::")[2].partition("Backward")[0]
         if not modules:
             return f"{line}: the operator {operator}"
@@ -189,10 +165,8 @@ class _Origins(TorchFunctionMode):
 def _running_modules() -> list[nn.Module]:
     """The modules whose `forward` is running, innermost first."""
     modules = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in running_frames():
         if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
             owner = frame.f_locals.get(frame.f_code.co_varnames[0])
             modules += [owner] if isinstance(owner, nn.Module) else []
-        frame = frame.f_back
     return modules

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back, zeros_for_none
+from gradgrad._effects.watchers import Watcher
 from gradgrad._ir.location import user_location
 from gradgrad._optim.memory import block_rows
 from gradgrad._optim.weights import Weights
@@ -37,26 +37,17 @@ class Linearisation(Protocol):
         """The Jacobian times `move`."""
 
 
-class _NoBackward(TorchFunctionMode):
+def _refuse_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Catches the closure of another optimizer, whose loss would pass for a single residual."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.backward or func is torch.autograd.backward:
-            raise TypeError(
-                f"{user_location()}: the residuals call backward(). Return the tensors that should "
-                "be zero, before they are squared; or pass this closure to gg.optim.Broyden."
-            )
-        return func(*args, **(kwargs or {}))
+    if func is Tensor.backward or func is torch.autograd.backward:
+        raise TypeError(
+            f"{user_location()}: the residuals call backward(). Return the tensors that should "
+            "be zero, before they are squared; or pass this closure to gg.optim.Broyden."
+        )
 
 
 def evaluate(residuals: Callable[[], Any]) -> list[Tensor]:
-    with torch.enable_grad(), _NoBackward(), higher_order():
+    with torch.enable_grad(), Watcher(_refuse_backward), higher_order():
         leaves = [leaf for leaf in tree_leaves(residuals()) if leaf is not None]
     for leaf in leaves or [None]:
         if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back
+from gradgrad._effects.walk import nodes_below
 from gradgrad._optim.compiled import Backward, Compiled, Programs
 from gradgrad._optim.linearisation import Eager, Linearisation, evaluate, flat
 from gradgrad._optim.programs import structure
 from gradgrad._optim.shadow import Shadow
 from gradgrad._optim.weights import Weights
-from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._torch.engine import function_class
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._trace.recorder import Recorder
 

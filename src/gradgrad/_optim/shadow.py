@@ -13,10 +13,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.watchers import READS_DATA, Watcher
+from gradgrad._effects.writes import changed_by
 from gradgrad._ir.graph import Graph, Value
-from gradgrad._torch.dispatch import KernelMode, changed_by, has_memory, only_views
+from gradgrad._torch.dispatch import has_memory, only_views, operands
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.schemas import functional, schema
@@ -25,10 +27,6 @@ from gradgrad._trace.recorder import Recorder
 
 aten = torch.ops.aten
 
-_LEAVE_PYTORCH = {
-    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr),
-    *(Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
-}
 # These take only a shape from their tensor.
 _SHAPED_LIKE = {aten.empty_like, aten.new_empty, aten.rand_like, aten.randn_like}
 INDEXING = {
@@ -58,7 +56,7 @@ def _place(tensor: Tensor) -> _Place:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-class Shadow(KernelMode):
+class Shadow(PlainDispatchMode):
     def __init__(self, parameters: Sequence[Tensor], parent: Recorder) -> None:
         super().__init__()
         # The parent lends its table of shapes, which saves working each out again.
@@ -76,7 +74,7 @@ class Shadow(KernelMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with recordable(), self, _Leaks(self):
+        with recordable(), self, Watcher(self._note_leak):
             yield
 
     def graph(
@@ -110,6 +108,11 @@ class Shadow(KernelMode):
                 self._attempt(finish, result)
             return result
 
+    def _note_leak(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if func in READS_DATA:
+            with without_function_modes():
+                self.has_leaked |= self.varies(args[0])
+
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
         """What cannot be recorded must not disturb the evaluation, which serves by itself."""
         try:
@@ -121,10 +124,9 @@ class Shadow(KernelMode):
     def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
         """Record `op`. Gives what is left to do once its real result is known."""
         about, written = schema(op), changed_by(op, args, kwargs)[0]
-        operands = [t for item in (*args, *kwargs.values()) for t in _tensors(item)]
         if op.overloadpacket in _SHAPED_LIKE:
             return None
-        if not any(map(self.varies, operands)):
+        if not any(map(self.varies, operands((*args, *kwargs.values())))):
             return self._before_constant(op, args, kwargs, written)
         if about.reads_data:
             self.has_leaked = True
@@ -230,29 +232,3 @@ class Shadow(KernelMode):
         if isinstance(item, Tensor) and item.dtype is torch.int64 and not self.varies(item):
             return self._recorder.adopt(item.detach().clone())
         return item
-
-
-def _tensors(item: Any) -> Sequence[Tensor]:
-    if isinstance(item, list | tuple):
-        return [part for part in item if isinstance(part, Tensor)]
-    return (item,) if isinstance(item, Tensor) else ()
-
-
-class _Leaks(TorchFunctionMode):
-    """Sees the reads of data that never reach the dispatcher."""
-
-    def __init__(self, shadow: Shadow) -> None:
-        super().__init__()
-        self._shadow = shadow
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in _LEAVE_PYTORCH:
-            with without_function_modes():
-                self._shadow.has_leaked |= self._shadow.varies(args[0])
-        return func(*args, **(kwargs or {}))

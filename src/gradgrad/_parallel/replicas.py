@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradgrad._autodiff.scope import eagerly, scope
 from gradgrad._ir.location import user_location
 from gradgrad._torch import parallel
+from gradgrad._torch.isolation import unobserved
 from gradgrad._torch.pytree import map_tensors
 from gradgrad.errors import DerivativeError
 
@@ -61,7 +62,7 @@ class _Reduction:
     def _finish(self) -> None:
         if self._hooks:
             self.cancel()
-            with parallel.unobserved():
+            with unobserved():
                 missed = [self._parameters[index] for index in self._missed]
                 self.link.backward(inputs=[self._spare, *missed])
 
@@ -94,7 +95,7 @@ def announce(wrapper: Any) -> None:
             f"{user_location()}: with static_graph=True, DistributedDataParallel cannot start "
             "under no_sync(). Take the first step outside it, or leave static_graph off."
         )
-    with parallel.unobserved(), torch.set_grad_enabled(trains):
+    with unobserved(), torch.set_grad_enabled(trains):
         if syncs:
             reduction = _expect_backward(wrapper)
             reduction.link = parallel.pass_through(wrapper, reduction.link)
@@ -110,7 +111,7 @@ def join_running_wrapper() -> None:
     trains = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
     # A static graph finds its own unused parameters, as it sees the output of the whole loss.
     if trains and not wrapper.static_graph:
-        with parallel.unobserved():
+        with unobserved():
             _expect_backward(wrapper)
 
 
@@ -139,6 +140,6 @@ def _whole_forward(original: Callable[..., Any], wrapper: Any, args: Any, kwargs
     with eagerly():
         output = original(wrapper, *args, **kwargs)
     if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
-        with parallel.unobserved():
+        with unobserved():
             _expect_backward(wrapper)
     return output

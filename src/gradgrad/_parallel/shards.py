@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradgrad._autodiff.scope import scope
 from gradgrad._torch import parallel
+from gradgrad._torch.isolation import unobserved
 
 
 class _Hold:
@@ -54,7 +55,7 @@ class _Hold:
             self.release()
 
     def _watch(self, group: Any) -> None:
-        with parallel.unobserved():
+        with unobserved():
             for parameter in parallel.gathered_parameters(group):
                 node = get_gradient_edge(parameter).node if parameter.requires_grad else None
                 if node is not None and node not in self._hooks:
@@ -71,7 +72,7 @@ class _Hold:
             self._hooks.popitem()[1].remove()
         for group in self._groups:
             del group.unshard, group.post_forward, group.reshard, group.post_backward
-        with parallel.unobserved(), torch.no_grad():
+        with unobserved(), torch.no_grad():
             parallel.reduce_and_reshard(self._root)
 
 

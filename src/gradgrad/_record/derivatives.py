@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._effects.walk import nodes_below
 from gradgrad._record import ops
 from gradgrad._record.inputs import source_of
 from gradgrad._record.outcomes import outcome_of_last
@@ -14,7 +15,6 @@ from gradgrad._record.recording import Slot, by_serial, is_spent, reach
 from gradgrad._record.session import CannotWait, Session
 from gradgrad._record.templates import Parts
 from gradgrad._record.variants import Outcome
-from gradgrad._torch.engine import nodes_below
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.pytree import map_tensors
 from gradgrad._torch.tracing import has_hooks, version

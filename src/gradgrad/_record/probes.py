@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gradgrad._backend.source import Code, Source
 from gradgrad._effects.exclusive import exclusively
-from gradgrad._ir.graph import Loop
+from gradgrad._effects.walk import nodes_below
+from gradgrad._ir.graph import Loop, is_random
 from gradgrad._record.draws import Draws, draw
 from gradgrad._record.layouts import Form, form_of, layout
 from gradgrad._record.ops import Op
@@ -21,8 +22,7 @@ from gradgrad._record.recording import Structure, structure
 from gradgrad._record.templates import Parts
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Outcome, Probe, Result, Variants
-from gradgrad._scan.recording import draws
-from gradgrad._torch.engine import nodes_below, saves_tensors
+from gradgrad._torch.engine import saves_tensors
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression, traced_value
 from gradgrad._trace.refusal import Untraceable
@@ -83,7 +83,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         with Draws(supply) if alone else nullcontext():
             parts = Parts([op.run(args, trace.numbers[len(trace.numbers) - len(op.scalars) :])])
     nodes = recorder.tape.nodes[start:]
-    if any(draws(node.op) for node in recorder.effects):
+    if any(is_random(node) for node in recorder.effects):
         raise Untraceable("draws at random inside a loop or a backward pass")
     sizes = (size for node in nodes for value in node.results if value for size in value.shape)
     free = recorder.shapes.sizes.symbols.keys()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gradgrad._backend.loops import run_loop
 from gradgrad._backend.replay import Replay
-from gradgrad._ir.graph import Loop
+from gradgrad._ir.graph import Loop, is_random
 from gradgrad._scan.loop import Tensors, python_loop
-from gradgrad._scan.recording import StepRecorder, draws
+from gradgrad._scan.recording import StepRecorder
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.tracing import is_batched, without_autocast
@@ -69,7 +69,7 @@ def _record(
     loop = replace(loop, body=replace(body, inputs=inputs))
     position = len(recorder.tape.nodes)
     recorded = recorder.record(loop, (list(carries), xs, invariants, length), results)
-    if draws(loop):
+    if any(map(is_random, body.nodes)):
         recorder.effects += [node for node in recorder.tape.nodes[position:] if node.op is loop]
     return recorded
 

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from gradgrad._effects.writes import OuterWrites
 from gradgrad._ir.location import is_user_file, user_location
-from gradgrad._torch.writes import OuterWrites
 from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from gradgrad._autodiff.reverse import is_differentiable
-from gradgrad._ir.graph import Loop, Node
+from gradgrad._effects.walk import leaf_of, nodes_below
+from gradgrad._ir.graph import Node, is_random
 from gradgrad._scan.loop import Unrollable
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated
@@ -58,7 +59,7 @@ class StepRecorder(Recorder):
 
     def record(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
         recorded = super().record(op, args, results)
-        if draws(op):
+        if is_random(self.tape.nodes[-1]):
             self._keep_draws(recorded)
         # The copies pass through the check of the step's purity, so the step may write to them.
         return [tensor.clone() for tensor in recorded]
@@ -83,30 +84,17 @@ class StepRecorder(Recorder):
             return [self._reached(y, border) if y.requires_grad else set() for y in outputs]
 
     def _reached(self, output: Tensor, border: dict[object, int]) -> set[int]:
-        reached: set[int] = set()
-        seen: set[object] = set()
-        waiting: list[Any] = [output if output.grad_fn is None else _edge(output)]
-        while waiting:
-            item = waiting.pop()
-            leaf = item if isinstance(item, Tensor) else getattr(item[0], "variable", None)
-            edge = item if leaf is None else id(leaf)
-            if edge in border:
-                reached.add(border[edge])
-            elif leaf is None:
-                parents = {edge for edge in item[0].next_functions if edge[0] is not None} - seen
-                seen |= parents
-                waiting += parents
-            elif leaf.requires_grad and not self.made(leaf):
-                raise Unrollable("hands a custom Function a tensor that nothing reads")
-        return reached
+        ends: list[Any] = [_edge(output)]
+        leaves = [output] if output.grad_fn is None else []
+        if ends[0] not in border:
+            for node in nodes_below([output.grad_fn], lambda *edge: edge not in border):
+                ends += node.next_functions
+                if (leaf := leaf_of(node)) is not None:
+                    leaves.append(leaf)
+        if any(id(x) not in border and x.requires_grad and not self.made(x) for x in leaves):
+            raise Unrollable("hands a custom Function a tensor that nothing reads")
+        return {border[end] for end in (*ends, *map(id, leaves)) if end in border}
 
 
 def _edge(tensor: Tensor) -> object:
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
-
-
-def draws(op: Any) -> bool:
-    """Whether the operator of a node gives other values each time that it runs."""
-    if isinstance(op, Loop):
-        return any(draws(node.op) for node in op.body.nodes)
-    return schema(op).random

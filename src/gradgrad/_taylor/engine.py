@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
+from gradgrad._effects.walk import upstream
 from gradgrad._taylor.channels import Channels
 from gradgrad._taylor.fallback import by_reverse_mode
 from gradgrad._taylor.jets import Algebra, Jet
 from gradgrad._taylor.step import RULES, Step
-from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, upstream
+from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of
 
 
 def propagate(

@@ -1,27 +1,18 @@
-"""The level below autograd: what a kernel writes, which node runs it, and version counters."""
+"""The level below autograd: what a kernel reads, which node runs it, and what memory it meets."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradgrad._torch.names import private
 
 # These return views although their schemas do not say so.
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
-_STATISTICS = ("running_mean", "running_var")
 
 running_node = private("torch._C", "_current_autograd_node")
-
-
-class KernelMode(TorchDispatchMode):
-    """A dispatch mode that does not import the compiler, which takes seconds."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 @cache
@@ -39,28 +30,20 @@ def only_views(kernel: Any) -> bool:
     )
 
 
-@cache
-def _changed_arguments(kernel: Any) -> list[tuple[int, str]]:
-    return [
-        (position, argument.name)
-        for position, argument in enumerate(kernel._schema.arguments)
-        if argument.name in _STATISTICS or (argument.alias_info and argument.alias_info.is_write)
-    ]
+def operands(arguments: Iterable[Any]) -> list[Tensor]:
+    """The tensors among a kernel's arguments or results. It is quicker than a pytree."""
+    found = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            found.append(argument)
+        elif isinstance(argument, list | tuple):
+            found += operands(argument)
+    return found
 
 
-def changed_by(
-    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors that this call writes its results to, and the running statistics it updates."""
-    results: list[Tensor] = []
-    statistics: list[Tensor] = []
-    for position, name in _changed_arguments(kernel):
-        value = args[position] if position < len(args) else kwargs.get(name)
-        values = value if isinstance(value, list | tuple) else [value]
-        (statistics if name in _STATISTICS else results).extend(
-            tensor for tensor in values if isinstance(tensor, Tensor)
-        )
-    return results, statistics
+def memory_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory, even if they hold no data."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
@@ -75,10 +58,6 @@ def has_memory(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_meta or is_symbolic_zero(tensor))
         and not tensor._python_dispatch  # type: ignore[attr-defined]
     )
-
-
-def version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: Tensor, number: int) -> None:

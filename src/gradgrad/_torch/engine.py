@@ -1,6 +1,6 @@
 """The autograd engine: the one door that every backward pass goes through, and its nodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -68,31 +68,6 @@ def node_of(root: Any) -> Node | None:
 def notes_of(node: Node) -> dict[str, Any]:
     """A dict that lives as long as `node`. PyTorch annotates it as a method."""
     return node.metadata  # type: ignore[return-value]
-
-
-def nodes_below(roots: Iterable[Node | None]) -> Iterator[Node]:
-    """`roots` and each node that they reach, nearest first."""
-    found = list(dict.fromkeys(root for root in roots if root is not None))
-    seen = set(found)
-    for node in found:
-        yield node
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                found.append(parent)
-
-
-def leaves_below(outputs: Sequence[Any], leaves: Sequence[Any]) -> list[frozenset[int]]:
-    """For each of `outputs`, the places in `leaves` of those that its graph leads to."""
-    places = {id(leaf): place for place, leaf in enumerate(leaves)}
-    found = []
-    for output in outputs:
-        ends = [
-            output,
-            *(getattr(node, "variable", None) for node in nodes_below([output.grad_fn])),
-        ]
-        found.append(frozenset(places[id(end)] for end in ends if id(end) in places))
-    return found
 
 
 def unpacking_error(node: Node) -> str:

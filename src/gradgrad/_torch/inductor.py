@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from gradgrad._torch.untraced import untraced
+from gradgrad._torch.isolation import untraced
 
 Run = Callable[[Sequence[Tensor], tuple[int, ...]], Sequence[Tensor]]
 

@@ -1,10 +1,13 @@
-"""Recording a step where the caller's transforms and checkpoints cannot reach it."""
+"""Running code where the caller's modes, transforms and checkpoints cannot reach it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch._C import _autograd
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gradgrad._torch.interception import without_function_modes
 
 
 @contextmanager
@@ -20,4 +23,18 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 @contextmanager
 def isolated() -> Iterator[None]:
     with temporarily_clear_interpreter_stack(), without_saved_tensor_hooks():
+        yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For PyTorch's real kernels, in the middle of a trace."""
+    with without_function_modes(), _disable_current_modes():
+        yield
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For bookkeeping that is no part of the function being differentiated."""
+    with untraced(), isolated():
         yield

@@ -1,6 +1,5 @@
 """What the nodes of an autograd graph know about the operators that made them."""
 
-from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -71,36 +70,6 @@ def _is_real(node: Node, place: int) -> bool:
 def kind_of(node: Node) -> str:
     """The name that tables of rules use. A user's Function has none, whatever it is called."""
     return "" if isinstance(node, BackwardCFunction) else type(node).__name__
-
-
-def upstream(last: Iterable[Node], known: Container[Node]) -> list[tuple[Node, Edges]]:
-    """The nodes that `last` depend on, with their edges, parents first.
-
-    Leaves are left out, and so are the nodes in `known` and what lies behind them.
-    """
-    ordered: list[tuple[Node, Edges]] = []
-    seen: set[Node | None] = {None}
-    waiting: list[Any] = list(last)
-    while waiting:
-        item = waiting.pop()
-        if type(item) is tuple:
-            ordered.append(item)
-        elif item not in seen:
-            seen.add(item)
-            if (edges := item.next_functions) and item not in known:
-                waiting.append((item, edges))
-                for parent, _ in edges:
-                    waiting.append(parent)
-    return ordered
-
-
-def serial_number(node: Node) -> int:
-    """Nodes made by one thread are numbered in the order of their making."""
-    return node._sequence_nr()
-
-
-def next_serial_number() -> int:
-    return torch.autograd._get_sequence_nr()
 
 
 def traced_size(size: Any) -> int | None:

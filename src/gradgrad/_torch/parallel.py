@@ -1,27 +1,15 @@
 """The insides of `DistributedDataParallel` and `fully_shard`, and the end of a backward pass."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import _disable_current_modes
-
-from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.isolation import isolated
 
 BEFORE_SHARDED_CALL = "_root_pre_forward"
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Bookkeeping that is no part of the function being differentiated."""
-    with without_function_modes(), _disable_current_modes(), isolated():
-        yield
 
 
 def after_backward(action: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
-"""What an ATen operator's schema says about its effects."""
+"""What an ATen operator's schema says about its arguments and effects."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ _FUNCTIONAL = {aten.bernoulli_.float: aten.bernoulli.p}
 
 class Schema(NamedTuple):
     names: tuple[str, ...]
+    defaults: tuple[Any, ...]
     written: tuple[str, ...]  # The arguments that the operator writes to.
     returned: tuple[str | None, ...]  # For each result, the argument that it is or is a view of.
     random: bool
@@ -33,12 +35,19 @@ def schema(op: Any) -> Schema:
 
     return Schema(
         tuple(a.name for a in arguments),
+        tuple(a.default_value for a in arguments),
         tuple(a.name for a in aliased if a.alias_info.is_write),
         tuple(map(source, op._schema.returns)),
         torch.Tag.nondeterministic_seeded in op.tags,
         torch.Tag.dynamic_output_shape in op.tags,
         torch.Tag.data_dependent_output in op.tags,
     )
+
+
+def schema_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument, in order, with the defaults filled in."""
+    about, given = schema(op), len(args)
+    return [*args, *map(kwargs.get, about.names[given:], about.defaults[given:])]
 
 
 def outs(op: Any) -> list[str]:

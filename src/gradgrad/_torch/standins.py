@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradgrad._torch.symbolic import Sizes, expression, traced_value
@@ -18,14 +18,6 @@ without_dispatch_modes = torch._C._DisableTorchDispatch
 _refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 _LENIENT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
-
-
-class RecordingMode(TorchDispatchMode):
-    records = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 class Layout:

@@ -7,21 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.watchers import READS_DATA
 from gradgrad._torch.standins import without_dispatch_modes
 from gradgrad._trace.recorder import Recorder, current_recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
 
-_READ_DATA = {
-    Tensor.tolist: ".tolist()",
-    Tensor.numpy: ".numpy()",
-    Tensor.__array__: "as a NumPy array",
-    Tensor.__repr__: "to show it",
-    Tensor.__format__: "to show it",
-    Tensor.__reduce_ex__: "to save it",
-    Tensor.__deepcopy__: "to copy it",
-    Tensor.__dlpack__: "to share it",
-    Tensor.data_ptr: ".data_ptr()",
-}
 _REFUSED = {
     Tensor.backward: "calls backward()",
     torch.autograd.backward: "calls backward()",
@@ -46,9 +36,9 @@ class CallMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
-        if func in _READ_DATA:
+        if func in READS_DATA:
             if not (current_recorder() or recorder).is_constant(args[0]):
-                recorder.refuse(reading_data(_READ_DATA[func]))
+                recorder.refuse(reading_data(READS_DATA[func]))
             with without_dispatch_modes():
                 return func(*args, **kwargs)
         if func in _REFUSED:

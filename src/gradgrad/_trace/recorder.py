@@ -8,17 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from gradgrad._ir.graph import Node, Value
-from gradgrad._torch.dispatch import is_symbolic_zero
+from gradgrad._torch.dispatch import is_symbolic_zero, operands
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
-from gradgrad._torch.standins import (
-    Layout,
-    RecordingMode,
-    Shapes,
-    StandIn,
-    without_dispatch_modes,
-)
+from gradgrad._torch.standins import Layout, Shapes, StandIn, without_dispatch_modes
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._torch.tracing import is_batched, version
 from gradgrad._trace.refusal import Untraceable, reading_data
@@ -56,12 +51,14 @@ def current_recorder() -> "Recorder | None":
     return next((m for m in reversed(dispatch_modes()) if isinstance(m, Recorder)), None)
 
 
-class Recorder(RecordingMode):
+class Recorder(PlainDispatchMode):
     """While entered, operators compute nothing and are appended to `tape`.
 
     It may be entered many times. A tensor that it did not make is an input, listed in `captured`.
     One with a `parent` shares the parent's sizes, and hides its operators from it.
     """
+
+    records = True  # How the rooms beneath this one tell that a trace is running.
 
     def __init__(self, parent: "Recorder | None" = None) -> None:
         super().__init__()
@@ -209,10 +206,10 @@ class Recorder(RecordingMode):
         ]
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
 
-    def check_writes(self, targets: list[Any], operands: list[Any]) -> None:
+    def check_writes(self, targets: list[Any], arguments: list[Any]) -> None:
         """Refuse a write that would tie the user's own tensor to the history of stand-ins."""
-        if torch.is_grad_enabled() and any(t.requires_grad for t in _tensors_in(operands)):
-            for tensor in _tensors_in(targets):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in operands(arguments)):
+            for tensor in operands(targets):
                 source = self.cell(tensor).memory.source
                 if source is not None and (self.parent or type(source) is not StandIn):
                     self.refuse(
@@ -314,7 +311,7 @@ class Recorder(RecordingMode):
 
     def adopt(self, result: Any) -> Any:
         """Make each real tensor in `result` a constant of the graph."""
-        for tensor in _tensors_in([result]):
+        for tensor in operands([result]):
             ref = new_ref(self._layout_of(tensor))
             with without_dispatch_modes():
                 self.tape.constants[ref.value] = tensor.detach().clone()
@@ -384,11 +381,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     )
-
-
-def _tensors_in(items: Any) -> list[Tensor]:
-    groups = (item if isinstance(item, list | tuple) else [item] for item in items)
-    return [item for group in groups for item in group if isinstance(item, Tensor)]
 
 
 def _is_small(result: Any) -> bool:

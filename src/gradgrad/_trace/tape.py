@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.graph import Graph, Loop, Node, Value
+from gradgrad._ir.liveness import needed
 from gradgrad._torch.schemas import schema
 from gradgrad._torch.standins import Layout, Shapes
 from gradgrad._torch.symbolic import SYMBOLIC, expression
@@ -82,38 +83,6 @@ class Tape:
         )
         graph.sizes = {s: n for s, n in sizes.symbols.items() if sizes.resolved(s) == s}
         return graph
-
-
-def needed(
-    nodes: Sequence[Node],
-    outputs: Iterable[Value],
-    given: Iterable[Value] = (),
-    effects: Iterable[Node] = (),
-) -> list[Node]:
-    """Those of `nodes` that `outputs` and `effects` depend on, once `given` is known."""
-    known, forced = set(given), set(effects)
-    wanted: set[Value | None] = {value for value in outputs if value not in known}
-    # A size that depends on data is defined by the first node whose result has it.
-    definers: dict[sympy.Basic, Node] = {}
-    for node in nodes:
-        if not isinstance(node.op, Loop) and schema(node.op).shape_depends_on_data:
-            for symbol in _symbols([value.shape for value in node.results if value]):
-                definers.setdefault(symbol, node)
-    kept = []
-    for node in reversed(nodes):
-        if node in forced or not wanted.isdisjoint(node.results):
-            kept.append(node)
-            wanted.update(value for value in node.reads() if value not in known)
-            if definers:
-                named = _symbols([node.args, [value.shape for value in node.results if value]])
-                forced.update(definers[symbol] for symbol in named & definers.keys())
-    return kept[::-1]
-
-
-def _symbols(item: Any) -> set[sympy.Basic]:
-    if isinstance(item, list | tuple):
-        return set().union(*map(_symbols, item))
-    return item.free_symbols if isinstance(item, sympy.Basic) else set()
 
 
 class _Resolver:

@@ -16,7 +16,7 @@ from gradgrad._autodiff.registry import twin_of
 from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.interception import function_mode_count, without_function_modes
-from gradgrad._torch.untraced import untraced
+from gradgrad._torch.isolation import untraced
 from gradgrad._twins.precision import cast
 from gradgrad._twins.recurrent_packing import Packing
 

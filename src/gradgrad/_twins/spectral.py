@@ -16,13 +16,14 @@ from gradgrad._autodiff.refusal import refuse_if
 from gradgrad._autodiff.registry import twin_of
 from gradgrad._autodiff.rules import through_reverse
 from gradgrad._autodiff.tape import varying
+from gradgrad._effects.walk import upstream
 from gradgrad._ir.location import user_location
 from gradgrad._torch.dispatch import running_node
 from gradgrad._torch.functorch import layers
 from gradgrad._torch.history import clock, recorded_at
 from gradgrad._torch.interception import carries_tangents
 from gradgrad._torch.isolation import without_saved_tensor_hooks
-from gradgrad._torch.nodes import Saved, kind_of, upstream
+from gradgrad._torch.nodes import Saved, kind_of
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import NotDifferentiableError
 

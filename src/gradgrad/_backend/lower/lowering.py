@@ -14,12 +14,11 @@ from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, source_of, 
 from gradgrad._backend.lower.rules import RULES, Result
 from gradgrad._backend.lower.validity import IS_VALID
 from gradgrad._backend.lower.views import View, broadcast_dim, view_of
-from gradgrad._backend.prune import is_random
-from gradgrad._ir.graph import Graph, Loop, Node, Value, map_values
+from gradgrad._ir.graph import Graph, Loop, Node, Value, is_random, map_values
 from gradgrad._ir.location import at_line
 from gradgrad._ir.primitives import STILL, Call, Carry, Map, Op, Read, Reduce, Unsupported
 from gradgrad._ir.sizes import Estimate, canonical
-from gradgrad._torch.defaults import schema_arguments
+from gradgrad._torch.schemas import schema_arguments
 
 
 @dataclass

@@ -13,8 +13,9 @@ from gradgrad._diagnose.findings.lost_graphs import missing_create_graph
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, upstream
+from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.location import Location, is_user_file
-from gradgrad._torch.engine import nodes_below, unpacking_error
+from gradgrad._torch.engine import unpacking_error
 from gradgrad.errors import DerivativeError, RowsCoupledError, StaleGraphError
 
 

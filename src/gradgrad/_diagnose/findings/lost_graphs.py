@@ -9,7 +9,7 @@ from gradgrad._diagnose.findings.trips import differentiated, trips
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import Evaluation
 from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
-from gradgrad._torch.engine import nodes_below
+from gradgrad._effects.walk import nodes_below
 
 _UPDATES = ("add", "sub", "rsub", "addcmul", "addcdiv", "_foreach_add", "_foreach_sub")
 

@@ -17,7 +17,8 @@ from gradgrad._diagnose.watch.places import definition
 from gradgrad._diagnose.watch.record import Pass, upstream
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
-from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._effects.walk import nodes_below
+from gradgrad._torch.engine import function_class
 
 _DIRECTIONS = 3
 # A solver repeats one inner derivative many times, and the first few stand for the rest.

@@ -1,6 +1,5 @@
 """The watcher above autograd, which sees what the user asked for."""
 
-import sys
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
@@ -13,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.examined import EVALUATED
 from gradgrad._diagnose.watch import likeness
-from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
+from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export, Pass, Step
 from gradgrad._diagnose.watch.steps import Steps
 from gradgrad._diagnose.watch.undo import Undo
-from gradgrad._ir.location import Location, is_user_file
+from gradgrad._ir.location import Location, is_user_file, running_frames
 from gradgrad._torch.dispatch import has_memory, running_node
 from gradgrad._torch.functorch import transforms_active, unwrapped
 from gradgrad._torch.pytree import tensors_in
@@ -115,7 +114,7 @@ class Calls(TorchFunctionMode):
                 return self._differentiate(call, args, kwargs)
             return self._evaluate(call, args, kwargs, inputs)
         finally:
-            steps.claim_nodes(call, 0)
+            steps.makers.claim((call, 0))
             steps.call, steps.dropping, steps.stopping = outer
 
     def _differentiate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -297,10 +296,10 @@ def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> boo
 
 def _in_functional() -> bool:
     file = torch.autograd.functional.__file__
-    return any(frame.f_code.co_filename == file for frame in frames_from(sys._getframe()))
+    return any(frame.f_code.co_filename == file for frame in running_frames())
 
 
 def _made_by_operator() -> bool:
-    frames = frames_from(sys._getframe())
+    frames = running_frames()
     inner = takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
     return any(frame.f_code is run_operator.__code__ for frame in inner)

@@ -20,9 +20,9 @@ from gradgrad._diagnose.watch.shadow import Constants, Diverged, Shadows
 from gradgrad._diagnose.watch.steps import Steps
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._diagnose.watch.undo import Undo
-from gradgrad._torch.engine import nodes_below
+from gradgrad._effects.walk import nodes_below
+from gradgrad._effects.walk import upstream as graph_above
 from gradgrad._torch.functorch import unwrapped
-from gradgrad._torch.nodes import upstream as graph_above
 from gradgrad._torch.pytree import tensors_in
 
 

@@ -1,20 +1,19 @@
 """Where a call is made: on which line, in which module, inside which custom Function."""
 
 import inspect
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import dropwhile
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradgrad._diagnose.watch.record import Call
-from gradgrad._ir.location import Location, is_user_file, user_location
+from gradgrad._effects.watchers import around_module_calls
+from gradgrad._ir.location import Location, is_user_file, running_frames, user_location
 from gradgrad._torch.functorch import inside_custom_function
 
 
@@ -45,27 +44,20 @@ class Places:
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def enter(module: nn.Module, args: Any) -> None:
-            if threading.get_ident() == thread:
-                self._modules.append(module)
-
-        def leave(module: nn.Module, *_: Any) -> None:
-            if threading.get_ident() == thread and self._modules[-1:] == [module]:
-                self._modules.pop()
-
-        with (
-            register_module_forward_pre_hook(enter),
-            register_module_forward_hook(leave, always_call=True),
-        ):
-            try:
+        try:
+            with around_module_calls(self._inside):
                 yield
-            finally:
-                self._applying = None
+        finally:
+            self._applying = None
+
+    @contextmanager
+    def _inside(self, module: nn.Module) -> Iterator[None]:
+        self._modules.append(module)
+        yield
+        self._modules.pop()
 
     def _outermost_forward(self) -> FrameType | None:
-        frames = [frame for frame in frames_from(sys._getframe()) if frame.f_code in self._forwards]
+        frames = [frame for frame in running_frames() if frame.f_code in self._forwards]
         return frames[-1] if frames else None
 
     @cached_property
@@ -84,12 +76,6 @@ def in_custom_forward() -> bool:
     return inside_custom_function() and not torch.is_inference_mode_enabled()
 
 
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def definition(fn: Any) -> Location | None:
     """Where the user defined a function or a module's `forward`."""
     while isinstance(fn, partial):
@@ -106,13 +92,14 @@ def _is_installed(file: str) -> bool:
 
 
 def _own_line() -> Location | None:
-    for frame in frames_from(sys._getframe()):
+    for frame in running_frames():
         if is_user_file(file := frame.f_code.co_filename) and not _is_installed(file):
             return Location(file, frame.f_lineno)
     return None
 
 
 def _caller(frame: FrameType) -> Location:
-    callers = (f for f in frames_from(frame.f_back) if is_user_file(f.f_code.co_filename))
+    outer = dropwhile(lambda f: f is not frame.f_back, running_frames())
+    callers = (f for f in outer if is_user_file(f.f_code.co_filename))
     caller = next(callers, frame)
     return Location(caller.f_code.co_filename, caller.f_lineno)

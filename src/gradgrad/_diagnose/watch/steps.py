@@ -1,8 +1,6 @@
 """The watcher below autograd, which sees every kernel of every pass."""
 
-import sys
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,15 +11,17 @@ from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.tape import STEPWISE
-from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
+from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import Call, Step
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
 from gradgrad._diagnose.watch.undo import Undo
-from gradgrad._ir.location import is_user_file
+from gradgrad._effects.walk import Makers
+from gradgrad._effects.writes import changed_by
+from gradgrad._ir.location import is_user_file, running_frames
 from gradgrad._torch import dispatch
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
-from gradgrad._torch.history import clock, recorded_at
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.subclasses import for_constructor
@@ -30,7 +30,7 @@ from gradgrad._torch.subclasses import for_constructor
 _LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")
 
 
-class Steps(dispatch.KernelMode):
+class Steps(PlainDispatchMode):
     """Records each kernel as a `Step`. With `shadows`, runs it in float64 too."""
 
     def __init__(self, places: Places, undo: Undo) -> None:
@@ -68,9 +68,8 @@ class Steps(dispatch.KernelMode):
         self._made = WeakIdKeyDictionary()
         # For a detached tensor: the writer of the memory that it shares, and the stop.
         self._stops = WeakIdKeyDictionary()
-        # Nodes numbered from `_bounds[i]` to below `_bounds[i + 1]` were made by `_makers[i]`.
-        self._bounds = [clock()]
-        self._makers: list[tuple[Call, int]] = []
+        # For each autograd node: its call, and the order of the kernels that made it.
+        self.makers: Makers[tuple[Call, int]] = Makers()
         self._exposed: dict[Call, list[Step]] = {}
 
     @contextmanager
@@ -129,18 +128,11 @@ class Steps(dispatch.KernelMode):
         self._protect(tensor)
         self.shadows.write(tensor.data, self.shadows.read(tensor.data) + change)
 
-    def claim_nodes(self, call: Call, order: int) -> None:
-        """The autograd nodes made since the last claim are the work of `call`."""
-        if (number := clock()) > self._bounds[-1]:
-            self._bounds.append(number)
-            self._makers.append((call, order))
-
     def maker(self, node: Node) -> tuple[Call, int] | None:
         """The call whose derivative `node` computes, and that derivative's order."""
-        index = bisect_right(self._bounds, recorded_at(node)) - 1
-        if not 0 <= index < len(self._makers):
+        if (maker := self.makers.of(node)) is None:
             return None
-        call, order = self._makers[index]
+        call, order = maker
         custom = function_class(node)
         if custom is not None and order == 0 and not call.is_custom:
             # Its forward ran no kernel, so the next call claimed it.
@@ -177,8 +169,8 @@ class Steps(dispatch.KernelMode):
         call: Call,
         order: int,
     ) -> Any:
-        self.claim_nodes(call, order)
-        inputs = _tensors((*args, *kwargs.values()))
+        self.makers.claim((call, order))
+        inputs = dispatch.operands((*args, *kwargs.values()))
         if name == "lift_fresh":
             self._import(inputs[0], call, order)
         for x in inputs:
@@ -193,7 +185,7 @@ class Steps(dispatch.KernelMode):
         if dispatch.only_views(kernel):
             return self._view(_viewed(kernel, args, kwargs), name, call, inputs)
 
-        written, statistics = dispatch.changed_by(kernel, args, kwargs)
+        written, statistics = changed_by(kernel, args, kwargs)
         for x in (*written, *statistics):
             self._protect(x)
         # These read nothing but the sizes of their tensors.
@@ -205,7 +197,7 @@ class Steps(dispatch.KernelMode):
             result = kernel(*args, **kwargs)
         else:
             result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics, step)
-        outputs = list(dict.fromkeys((*_tensors([result]), *written)))
+        outputs = list(dict.fromkeys((*dispatch.operands([result]), *written)))
         self._note_outputs(step, outputs)
         if self.constants is None or not read:
             return result
@@ -260,7 +252,7 @@ class Steps(dispatch.KernelMode):
 
     def _view(self, result: Any, name: str, call: Call, inputs: list[Tensor]) -> Any:
         stop = self._stops.get(inputs[0]) if inputs else None
-        for y in _tensors([result]):
+        for y in dispatch.operands([result]):
             self.adopt(y)
             if stop is not None:
                 self._stops[y] = stop
@@ -305,15 +297,5 @@ def _viewed(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = as_tensor(kernel(*args, **kwargs))
     if kernel is not torch.ops.aten.alias.default:
         return result
-    callers = (f for f in frames_from(sys._getframe()) if is_user_file(f.f_code.co_filename))
+    callers = (f for f in running_frames() if is_user_file(f.f_code.co_filename))
     return for_constructor(result, next(callers, None))
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found

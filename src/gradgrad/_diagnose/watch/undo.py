@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgrad._torch.dispatch import has_memory, set_version, version
+from gradgrad._effects.generators import default_generators, saved
+from gradgrad._torch.dispatch import has_memory, set_version
+from gradgrad._torch.tracing import version
 
 
 class Undo:
@@ -18,14 +20,9 @@ class Undo:
     def __init__(self) -> None:
         self._met: dict[int, Any] = {}
         self._actions: list[Callable[[], Any]] = []
-        for generator in (torch.default_generator, random, _numpy_random()):
+        for generator in (*default_generators(), random, _numpy_random()):
             if generator is not None:
                 self.generator(generator)
-        if (accelerator := torch.accelerator.current_accelerator(True)) is not None:
-            kind = torch.get_device_module(accelerator)
-            if getattr(kind, "is_initialized", lambda: True)():
-                for i in range(kind.device_count()):
-                    self._actions.append(partial(kind.set_rng_state, kind.get_rng_state(i), i))
 
     def run(self) -> None:
         while self._actions:
@@ -34,15 +31,8 @@ class Undo:
 
     def generator(self, generator: Any) -> None:
         """One of PyTorch's, Python's or NumPy's."""
-        if not self._is_new(generator):
-            return
-        bits: Any = getattr(generator, "bit_generator", None)
-        if hasattr(bits, "state"):
-            self._actions.append(partial(setattr, bits, "state", bits.state))
-        elif hasattr(generator, "getstate"):
-            self._actions.append(partial(generator.setstate, generator.getstate()))
-        else:
-            self._actions.append(partial(generator.set_state, generator.get_state()))
+        if self._is_new(generator):
+            self._actions.append(saved(generator))
 
     def memory(self, storage: torch.UntypedStorage) -> None:
         if self._is_new(storage):
@@ -50,8 +40,9 @@ class Undo:
 
     def tensor(self, tensor: Tensor) -> None:
         """All but its values, which `memory` saves only if they are written."""
-        if not self._is_new(tensor) or (number := version(tensor)) is None:
+        if not self._is_new(tensor) or tensor.is_inference():
             return
+        number = version(tensor)
         self._actions.append(
             lambda: None if version(tensor) == number else set_version(tensor, number)
         )
@@ -91,10 +82,10 @@ def _numpy_random() -> Any:
     return getattr(sys.modules.get("numpy"), "random", None)
 
 
-def _refill(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
-    if storage.nbytes() != saved.nbytes():
-        storage.resize_(saved.nbytes())
-    storage.copy_(saved)
+def _refill(storage: torch.UntypedStorage, before: torch.UntypedStorage) -> None:
+    if storage.nbytes() != before.nbytes():
+        storage.resize_(before.nbytes())
+    storage.copy_(before)
 
 
 def _reattach(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
@@ -110,8 +101,8 @@ def _rebind(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    if table.keys() != saved.keys() or any(table[key] is not saved[key] for key in saved):
+def _restore_table(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    if table.keys() != before.keys() or any(table[key] is not before[key] for key in before):
         table.clear()
-        for key, value in saved.items():
+        for key, value in before.items():
             table[key] = value

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
+from gradgrad._torch.schemas import schema, schema_arguments
 from gradgrad.errors import DerivativeError
 
 aten = torch.ops.aten
@@ -23,14 +24,13 @@ _NOISE = frozenset(
 
 
 def _is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if not schema(op).random:
         return False
-    given = {a.name: a.default_value for a in op._schema.arguments}
-    given |= dict(zip(given, args, strict=False)) | kwargs
+    given = dict(zip(schema(op).names, schema_arguments(op, args, kwargs), strict=True))
     return all(given.get(name, True) != 0 for name in ("dropout_p", "dropout", "train", "training"))
 
 
-class DrawTape(TorchDispatchMode):
+class DrawTape(PlainDispatchMode):
     """Appends each draw to `tape`, or, with `replay`, hands out the draws that it holds."""
 
     def __init__(self, tape: list[tuple[Any, Tensor]], *, replay: bool) -> None:
@@ -61,7 +61,7 @@ class DrawTape(TorchDispatchMode):
             return mean + spread * self._draw(aten.normal_, lambda: like.normal_(**kwargs))
         if family in _NOISE and not reads_data:
             noise = self._draw(family, lambda: op(*args, **kwargs))
-            fills = self._unread is not None and op._schema.is_mutable
+            fills = self._unread is not None and schema(op).written
             return kwargs.get("out", args[0]).copy_(noise) if fills else noise
         if self._unread is not None:
             raise DerivativeError(f"the draws of {op} cannot be shared between evaluations")

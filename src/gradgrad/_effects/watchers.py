@@ -1,0 +1,77 @@
+"""Watching the torch calls and the module calls of a block, without changing them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+# These hand a tensor's data to Python, and no dispatch mode sees them. Each has words for an error.
+READS_DATA = {
+    Tensor.tolist: ".tolist()",
+    Tensor.numpy: ".numpy()",
+    Tensor.__array__: "as a NumPy array",
+    Tensor.__repr__: "to show it",
+    Tensor.__format__: "to show it",
+    Tensor.__reduce_ex__: "to save it",
+    Tensor.__deepcopy__: "to copy it",
+    Tensor.__dlpack__: "to share it",
+    Tensor.data_ptr: ".data_ptr()",
+}
+
+
+class Watcher(TorchFunctionMode):
+    """Calls `before(func, args, kwargs)` and `after(args, kwargs, result)` around each call."""
+
+    def __init__(
+        self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+    ) -> None:
+        super().__init__()
+        self._before, self._after = before, after
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._before is not None:
+            self._before(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if self._after is not None:
+            self._after(args, kwargs, result)
+        return result
+
+
+@contextmanager
+def around_module_calls(
+    around: Callable[[nn.Module], AbstractContextManager[Any]],
+) -> Iterator[None]:
+    """Runs each call of a module on this thread inside the context manager `around(module)`."""
+    thread = threading.get_ident()
+    running: list[tuple[nn.Module, Any]] = []
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread:
+            context = around(module)
+            context.__enter__()
+            running.append((module, context))
+
+    def leave(*call: Any) -> None:
+        if threading.get_ident() == thread and running and running[-1][0] is call[0]:
+            running.pop()[1].__exit__(None, None, None)
+
+    with (
+        register_module_forward_pre_hook(enter),
+        register_module_forward_hook(leave, always_call=True),
+    ):
+        try:
+            yield
+        finally:
+            while running:
+                leave(running[-1][0])
