@@ -123,7 +123,7 @@ def loop(name, _, form, cache):
     model, loss, args = _workload(name)
     optimizer, block = torch.optim.Adam(model.parameters(), lr=0), gg.compiling()
     if form != "eager":
-        # A block has no switch for graphs.
+        # A block has no switch for graphs, and would take the worker's watchdog for a rival thread.
         build, graphs = backends.build, form == "graphs"
         mock.patch.object(
             backends, "build", lambda graph, **_: build(graph, "auto", graphs)

@@ -1,16 +1,22 @@
+import gc
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import gradgrad as gg
 from gradgrad._backend import cuda_graphs
 from gradgrad._diagnose.audit import LAYERS
+from gradgrad._record import recording
 from tests.devices import mock
 from tests.devices.helpers import assert_steps_as_eager, penalty
-from tests.oracles import tanh_network
+from tests.oracles import tanh_network, weight_gradients
 
 graphed = partial(gg.compile, cuda_graphs=True, strict=True)
 
@@ -141,6 +147,87 @@ def test_threads_share_a_graph(batches, replays, without_inductor):
     with ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close([*pool.map(compiled, xs)], [x.sin() * 2 for x in xs])
     assert replays
+
+
+def test_threads_take_turns_at_graphs_that_share_memory(batches, replays, without_inductor):
+    functions = [lambda x: x.sin().cumsum(0) * 2, lambda x: x.cos().flip(0).exp()]
+    compiled, xs = [*map(graphed, functions)], [x for (x,) in batches(5, count=200)]
+    for f in compiled * 3:
+        f(xs[0])
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda i: compiled[i % 2](xs[i]), range(200))]
+    torch.testing.assert_close(found, [functions[i % 2](x) for i, x in enumerate(xs)])
+    assert len(set(replays)) == 2
+
+
+def test_a_graph_outlives_the_one_that_made_the_workspace(cuda, replays, without_inductor):
+    if mock.is_installed():
+        pytest.skip("needs cuBLAS")
+
+    def captured(*widths):
+        model, x = tanh_network(*widths, device=cuda).float(), torch.randn(20_000, 2, device=cuda)
+        compiled = graphed(partial(penalty, model))
+        for _ in range(4):
+            gradients = weight_gradients(compiled(x), model.parameters())
+        return lambda: weight_gradients(compiled(x), model.parameters()), gradients
+
+    torch._C._cuda_clearCublasWorkspaces()
+    steps = [captured(2, 20, 20, 1), captured(2, 24, 24, 24, 1)]
+    first = weakref.ref(replays[0])
+    del steps[0], replays[:]
+    recording.structure.cache_clear()
+    gc.collect()
+    assert first() is None
+    torch._C._cuda_clearCublasWorkspaces()  # As `torch.compile` does for its own graphs.
+    torch.cuda.empty_cache()
+    others = [torch.ones(8 << 20, device=cuda) for _ in range(16)]
+    ((step, gradients),) = steps
+    torch.testing.assert_close(step(), gradients)
+    assert replays
+    assert all(x.eq(1).all() for x in others)
+
+
+def trained_in_a_block(cuda):
+    """Checks a loop against eager mode, and gives the block's account of it."""
+
+    def trained(block):
+        torch.manual_seed(0)
+        model = tanh_network(2, 5, 1, device=cuda)
+        optimizer = torch.optim.Adam(model.parameters())
+        with block:
+            for _ in range(8):
+                optimizer.zero_grad()
+                penalty(model, torch.randn(7, 2, dtype=torch.float64, device=cuda)).backward()
+                optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(block := gg.compiling()), trained(gg.higher_order()))
+    return block.explain()
+
+
+def test_a_block_has_graphs_unasked_beside_a_progress_bar(cuda, replays):
+    with tqdm():
+        assert "A program has one CUDA graph" in trained_in_a_block(cuda)
+    assert len(replays) >= 3
+
+
+def test_a_block_has_no_graph_beside_an_unknown_thread(cuda, replays, without_inductor):
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait, name="loader")).start()
+    try:
+        assert "no CUDA graph, as the thread loader might" in trained_in_a_block(cuda)
+    finally:
+        done.set()
+        thread.join()
+    assert not replays
+
+
+def test_a_block_has_no_graph_that_keeps_much_memory(cuda, replays, monkeypatch, without_inductor):
+    monkeypatch.setattr(cuda_graphs, "_MOST_MEMORY", 1e-9)
+    if mock.is_installed():
+        monkeypatch.setattr(cuda_graphs, "_allocated_so_far", partial(next, count(step=1000)))
+    assert "no CUDA graph, as it might keep" in trained_in_a_block(cuda)
+    assert not replays
 
 
 def test_inside_the_callers_own_capture(cuda, batches):

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
-from gradgrad._backend import backends
 from tests.devices.helpers import assert_steps_as_eager, penalty
 from tests.oracles import weight_gradients
 
@@ -88,13 +87,7 @@ def test_a_checkpoint_repeats_its_draws_on_the_current_device(index, two_gpus):
             torch.testing.assert_close(torch.autograd.grad(value, w)[0].sum(), value)
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_whole_training_loop(graphs, cuda, monkeypatch):
-    built, build = [], backends.build
-    monkeypatch.setattr(
-        backends, "build", lambda graph, **_: built.append(graph) or build(graph, "auto", graphs)
-    )
-
+def test_a_whole_training_loop(cuda, built):
     def trained(block):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 1))

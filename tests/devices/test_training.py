@@ -1,11 +1,12 @@
 """Whole training runs on a device: the random loops, and the second-order optimizers."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import gradgrad as gg
-from gradgrad._backend import backends
 from tests.optim.cases import d, network
 from tests.optim.fits import OPTIMIZERS, loss_of, step
 from tests.record import loops
@@ -25,8 +26,6 @@ STEPS = 8  # A program is built, then captured, and then replayed a few times.
 def test_a_random_loop_in_cuda_graphs(seed, kernels, way, cuda, monkeypatch, request):
     if kernels == "PyTorch's":
         request.getfixturevalue("without_inductor")
-    build = backends.build
-    monkeypatch.setattr(backends, "build", lambda graph, **_: build(graph, "auto", True))
     through_numpy = loops.through_numpy, loops.refilled
     monkeypatch.setattr(loops, "MOVES", [m for m in loops.MOVES if m not in through_numpy])
 
@@ -40,7 +39,7 @@ def test_a_random_loop_in_cuda_graphs(seed, kernels, way, cuda, monkeypatch, req
     if way == "in a block":
         found = outcome(gg.compiling())
     else:
-        found = outcome(torch.enable_grad(), gg.compile)
+        found = outcome(torch.enable_grad(), partial(gg.compile, cuda_graphs=True))
     torch.testing.assert_close(found, outcome(gg.higher_order()), rtol=1e-8, atol=1e-10)
 
 

@@ -2,11 +2,11 @@
 
 import gc
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
 from textwrap import indent
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,15 +20,25 @@ _MOST_CAPTURES = 8
 _MOST_COUNTED = 1024
 # Each replay copies its inputs in and its results out. Past this, that outweighs any launches.
 _MOST_BYTES = 256 << 20
+# A graph keeps its memory from all other work. Unasked, it may have this share of the device's.
+_MOST_MEMORY = 1 / 8
+# The threads of these modules leave the GPU alone, or only pin memory.
+_HARMLESS = (
+    *("torch._inductor.", "torch.utils.data.", "multiprocessing.queues"),
+    *("tqdm.", "tensorboard.", "ipykernel.", "IPython."),
+)
 
 _capturing = threading.Lock()
 
 
 class Captured:
-    """`program` must only launch kernels on `device`, the same ones for the same sizes."""
+    """`program` must only launch kernels on `device`, the same ones for the same sizes.
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device = program, device
+    Unless the user has `asked` for a graph, there is none where it might harm other work.
+    """
+
+    def __init__(self, program: Program, device: torch.device, asked: bool) -> None:
+        self._program, self._device, self._asked = program, device, asked
         self._calls: Counter[Hashable] = Counter()
         self._captures: dict[Hashable, _Capture] = {}
         self._refusals: dict[tuple[int, ...], str] = {}
@@ -44,39 +54,39 @@ class Captured:
         with self._lock:
             if is_plain and (capture := self._captures.get(key)):
                 return capture(inputs)
-            # This also compiles, tunes and loads all that the capture will need on this thread.
-            results = self._program(inputs, sizes)
             if len(self._calls) >= _MOST_COUNTED:
                 self._calls.clear()
             self._calls[key] += 1
-            if self._calls[key] == _CALLS_BEFORE_CAPTURE:
-                self._capture(key, inputs, results, sizes, stream)
+            if self._calls[key] != _CALLS_BEFORE_CAPTURE:
+                return self._program(inputs, sizes)
+            before = _allocated_so_far(self._device)
+            # This also compiles, tunes and loads all that the capture will need on this thread.
+            results = self._program(inputs, sizes)
+            refusal = self._refusal([*inputs, *results], _allocated_so_far(self._device) - before)
+            if refusal is None:
+                try:
+                    self._captures[key] = _Capture(self._program, inputs, sizes, _lane(stream))
+                except torch.OutOfMemoryError:
+                    refusal = "the device has no memory to spare for one"
+            if refusal is not None:
+                self._refusals[sizes] = refusal
             return results
 
-    def _capture(
-        self,
-        key: Hashable,
-        inputs: Sequence[Tensor],
-        results: Sequence[Tensor],
-        sizes: tuple[int, ...],
-        stream: torch.cuda.Stream,
-    ) -> None:
-        tensors = [*inputs, *results]
+    def _refusal(self, tensors: Sequence[Tensor], allocated: int) -> str | None:
         if any(x.layout is not torch.strided for x in tensors):
-            self._refusals[sizes] = "it takes or gives a sparse tensor"
-        elif sum(x.nbytes for x in tensors) > _MOST_BYTES:
-            self._refusals[sizes] = f"each replay would copy over {_MOST_BYTES >> 20} MB"
-        elif len(self._captures) >= _MOST_CAPTURES:
-            self._refusals[sizes] = f"{_MOST_CAPTURES} other sizes have one already"
-        else:
-            # Replays on one stream never overlap, and keep nothing, so they can share their memory.
-            pool = next(
-                (c.graph.pool() for c in self._captures.values() if c.stream == stream), None
-            )
-            try:
-                self._captures[key] = _Capture(self._program, inputs, sizes, stream, pool)
-            except torch.OutOfMemoryError:
-                self._refusals[sizes] = "the device has no memory to spare for one"
+            return "it takes or gives a sparse tensor"
+        if sum(x.nbytes for x in tensors) > _MOST_BYTES:
+            return f"each replay would copy over {_MOST_BYTES >> 20} MB"
+        if len(self._captures) >= _MOST_CAPTURES:
+            return f"{_MOST_CAPTURES} other sizes have one already"
+        if self._asked:
+            return None
+        if allocated > _MOST_MEMORY * torch.cuda.get_device_properties(self._device).total_memory:
+            return f"it might keep {allocated >> 20} MB of the device's memory"
+        # During a capture, PyTorch refuses other threads' draws, and their waits would break it.
+        if rival := next(filter(_may_use_the_gpu, threading.enumerate()), None):
+            return f"the thread {rival.name} might use the GPU while one is recorded"
+        return None
 
     def explain(self, sizes: tuple[int, ...]) -> str:
         inner = indent(self._program.explain(sizes), "  ")
@@ -95,23 +105,44 @@ def _kernel_settings() -> Hashable:
     )
 
 
-@cache
-def _side_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """The default stream cannot capture. cuBLAS keeps a workspace for each stream, so reuse one."""
-    return torch.cuda.Stream(stream.device)
+def _allocated_so_far(device: torch.device) -> int:
+    return torch.cuda.memory_stats(device).get("allocated_bytes.all.allocated", 0)
+
+
+def _may_use_the_gpu(thread: threading.Thread) -> bool:
+    # Autograd's own threads show as dummies. They work only while their caller waits.
+    if thread is threading.main_thread() or thread.name.startswith("Dummy-"):
+        return False
+    work = getattr(thread, "_target", None) or type(thread)
+    return not str(getattr(work, "__module__", "")).startswith(_HARMLESS)
+
+
+class _Lane:
+    """The graphs that replay on one stream. They take turns, and so share one pool of memory.
+
+    They must: cuBLAS gives all that one side stream captures the same workspace, from the pool of
+    the first, and PyTorch may free that at any time. The pool lasts as long as any of its graphs.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = self.side = stream
+        self.turn = threading.Lock()
+        self.captures: weakref.WeakSet[_Capture] = weakref.WeakSet()
+
+
+_lane = cache(_Lane)
 
 
 class _Capture:
     def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Tensor],
-        sizes: tuple[int, ...],
-        stream: torch.cuda.Stream,
-        pool: Any,
+        self, program: Program, inputs: Sequence[Tensor], sizes: tuple[int, ...], lane: _Lane
     ) -> None:
-        self.graph, self.stream, side = torch.cuda.CUDAGraph(), stream, _side_stream(stream)
+        self.graph, self._turn = torch.cuda.CUDAGraph(), lane.turn
         with _capturing, torch.inference_mode(False), torch.no_grad():
+            if (other := next(iter(lane.captures), None)) is None:
+                # The default stream cannot capture, and a new pool needs a new workspace.
+                lane.side = torch.cuda.Stream(lane.stream.device)
+            stream, side, pool = lane.stream, lane.side, other.graph.pool() if other else None
             self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             side.wait_stream(stream)
             # Collecting an old graph would free its memory, which CUDA forbids during a capture.
@@ -128,17 +159,19 @@ class _Capture:
                 stream.wait_stream(side)
                 if collecting:
                     gc.enable()
+            lane.captures.add(self)
         self._input_groups, self._result_groups = _by_dtype(inputs), _by_dtype(self._results)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         for places in self._input_groups:
             copy_each([self._inputs[i] for i in places], [inputs[i] for i in places])
-        self.graph.replay()
-        # The next replay overwrites these.
         results = list(self._results)
-        for places in self._result_groups:
-            for i, copy in zip(places, copies_of([results[i] for i in places]), strict=True):
-                results[i] = copy
+        with self._turn:
+            self.graph.replay()
+            # The next replay of any graph in the lane may overwrite these.
+            for places in self._result_groups:
+                for i, copy in zip(places, copies_of([results[i] for i in places]), strict=True):
+                    results[i] = copy
         return results
 
 

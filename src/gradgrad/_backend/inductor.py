@@ -27,31 +27,33 @@ from gradgrad._torch.inductor import Run, compile_with_inductor
 _MOST_VERSIONS = 8
 
 
-def inductor_program(graph: Graph, cuda_graphs: bool = False) -> Program:
+def inductor_program(graph: Graph, cuda_graphs: bool | None = False) -> Program:
     """Runs of nodes are compiled for all sizes at once. A loop runs its body from Python."""
+    on_cuda = any(device.type == "cuda" for node in graph.nodes for device in devices_of(node))
+    wants_graphs = on_cuda and cuda_graphs is not False
     if any("as_strided" in str(node.op) for node in graph.nodes):
-        reason = "no CUDA graph, as " * cuda_graphs + "as_strided needs PyTorch's own layouts"
+        reason = "no CUDA graph, as " * wants_graphs + "as_strided needs PyTorch's own layouts"
         return _Headed(reason, Replay(graph))
     if cut := first_data_size(graph):
         return Split(graph, cut, partial(inductor_program, cuda_graphs=cuda_graphs))
     graph = hoist(with_scalars_sent(graph))
-    on_cuda = any(device.type == "cuda" for node in graph.nodes for device in devices_of(node))
     if not on_cuda:
         return _compiled(graph, on_cuda)
     graph = host_first(graph)
-    if not cuda_graphs:
+    if not wants_graphs:
         return _compiled(graph, on_cuda)
-    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), _captured)
+    captured = partial(_captured, asked=bool(cuda_graphs))
+    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), captured)
 
 
-def _captured(piece: Graph, place: torch.device | str) -> Program:
+def _captured(piece: Graph, place: torch.device | str, asked: bool) -> Program:
     program = _compiled(piece, on_cuda=True)
     if isinstance(place, str):
         return _Headed(f"no CUDA graph, as {place}", program)
     # A capture that launches nothing is refused, and a view would come out of it as a copy.
     if all(getattr(node.op, "is_view", False) for node in piece.nodes):
         return program
-    return Captured(program, place)
+    return Captured(program, place, asked)
 
 
 def _compiled(graph: Graph, on_cuda: bool) -> Program:

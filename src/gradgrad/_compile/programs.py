@@ -33,7 +33,7 @@ class Request(NamedTuple):
     attach: bool
     loss: int | None
     backend: str
-    cuda_graphs: bool
+    cuda_graphs: bool | None
     twins: int  # The version of their registry.
 
 

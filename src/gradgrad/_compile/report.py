@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gradgrad._backend.program import Program
 from gradgrad._trace.refusal import Untraceable
 
 _KEPT_OBSTACLES = 64
@@ -17,6 +18,7 @@ class Report:
         self.steps = self.compiled = self.warming = self.small = 0
         self.obstacles: Counter[str] = Counter()
         self.refusal: Untraceable | None = None  # The first that left tensor work uncompiled.
+        self.programs: list[tuple[Program, tuple[int, ...]]] = []  # Of the last step that had any.
 
     def add(self, reason: Untraceable, uncompiled: bool) -> None:
         text = str(reason)
@@ -34,6 +36,7 @@ class Report:
         finally:
             if outer is not self:
                 self.obstacles += outer.obstacles - obstacles
+                self.programs = outer.programs
                 for name, before in zip(_COUNTS, counts, strict=True):
                     setattr(self, name, getattr(self, name) + getattr(outer, name) - before)
 
@@ -59,4 +62,7 @@ class Report:
             )
         if self.small:
             lines.append(f"{self.small} ran eagerly, since they were too small to gain.")
-        return "\n".join([*lines, *self.obstacle_lines()])
+        plans = [program.explain(sizes) for program, sizes in self.programs]
+        headings = (line.strip(" :") for plan in plans for line in plan.splitlines())
+        graphs = dict.fromkeys(f"A program has {h}." for h in headings if "CUDA graph" in h)
+        return "\n".join([*lines, *self.obstacle_lines(), *graphs])

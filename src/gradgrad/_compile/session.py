@@ -29,7 +29,7 @@ class Compiler(Evaluation):
     def __init__(
         self,
         backend: str,
-        cuda_graphs: bool,
+        cuda_graphs: bool | None,
         report: Report,
         may_build: MayBuild,
         *,
@@ -174,7 +174,8 @@ class Compiler(Evaluation):
             if obstacles == self._obstacles and self.eager_weight:
                 report.add(_never_repeats(), False)
         self._obstacles, self.eager_weight, self.uncompiled = report.obstacles.total(), 0, False
-        if not self.notes_all:
+        if self.programs_run and not self.notes_all:
+            report.programs = [(each.step.program, sizes) for each, sizes in self.programs_run]
             self.programs_run = []
 
     def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
@@ -220,7 +221,7 @@ def for_a_block(report: Report) -> Compiler:
         built.append(habits)
         return True
 
-    return Compiler("auto", False, report, has_repeated, notes_all=False)
+    return Compiler("auto", None, report, has_repeated, notes_all=False)
 
 
 def _is_plain(handle: Handle) -> bool:
