@@ -1,11 +1,9 @@
 """The public surface, which every release keeps, and the order of the private parts."""
 
-import ast
 import inspect
 import subprocess
 import sys
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 
@@ -50,10 +48,10 @@ ERRORS = {
     "errors.RowsCoupledError": (gg.errors.DerivativeError,),
     "errors.StaleGraphError": (gg.errors.DerivativeError,),
 }
-# Each imports only those after it. docs/architecture.md has the same list.
+# Each imports only those after it. tests/test_architecture.py holds the source to that.
 PARTS = """
-_diagnose _optim _compile _record _losses _operators _taylor _twins _scan _trace _backend _parallel
-_autodiff _effects _ir _torch
+_diagnose _optim _compile _rewrite _record _losses _operators _taylor _twins _scan _trace _backend
+_parallel _autodiff _effects _ir _torch
 """
 
 
@@ -98,12 +96,3 @@ assert not {"sympy", "llvmlite", "torch._dynamo"} & set(sys.modules)
 
 def test_importing_changes_nothing_in_pytorch_and_loads_no_compiler():
     subprocess.run([sys.executable, "-c", IMPORTING], check=True)
-
-
-@pytest.mark.parametrize("part", PARTS.split())
-def test_imports_point_one_way(part):
-    above = PARTS.split()[: PARTS.split().index(part)]
-    for path in (Path(gg.__file__).parent / part).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                assert set(node.module.split(".")[:2]).isdisjoint(above), f"{path}:{node.lineno}"

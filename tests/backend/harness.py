@@ -13,7 +13,7 @@ from gradgrad._backend.schedule.layout import Stage
 from gradgrad._backend.target import host
 from gradgrad._ir.primitives import Call
 from gradgrad._torch.pytree import tensors_in
-from gradgrad._trace.whole import whole_graph
+from tests.graphs import whole_graph
 
 
 def narrower_targets():

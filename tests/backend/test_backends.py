@@ -7,7 +7,7 @@ from gradgrad._backend import inductor
 from gradgrad._backend.backends import build
 from gradgrad._backend.cpu import native
 from gradgrad._effects.exclusive import build_lock
-from gradgrad._trace.whole import whole_graph
+from tests.graphs import whole_graph
 
 
 def is_free():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
 from gradgrad._ir.graph import Loop
-from gradgrad._trace.whole import whole_graph
+from tests.graphs import whole_graph
 from tests.oracles import assert_gradient_is_slope, assert_trains_as
 from tests.scan.oracle import assert_right_at_every_order
 

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import gradgrad as gg
 from benchmarks.workloads import penalised
 from gradgrad._ir.graph import Loop
-from gradgrad._trace.whole import whole_graph
 from gradgrad._twins import attention
+from tests.graphs import whole_graph
 from tests.oracles import assert_gradient_is_slope, assert_trains_as
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

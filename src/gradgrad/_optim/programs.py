@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.mode import higher_order
 from gradgrad._backend.backends import build
 from gradgrad._backend.program import Program
 from gradgrad._backend.prune import prune
 from gradgrad._backend.replay import Replay
 from gradgrad._ir.graph import Graph, Value
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.tracing import without_autocast
-from gradgrad._trace.whole import whole_graph
+from gradgrad._torch.pytree import tensors_in
+from gradgrad._torch.tracing import recordable, without_autocast
+from gradgrad._trace.calls import CallMode
+from gradgrad._trace.recorder import Recorder
 
 
 class Part:
@@ -35,10 +38,15 @@ class Part:
 
 def traced(function: Callable[..., Any], examples: Sequence[Tensor], *, compiled: bool) -> Part:
     """A pure function of tensors, for arguments of the examples' shapes."""
-    graph, inputs, _ = whole_graph(function, *examples, dynamic=False)
-    count = len(examples)
-    graph.constants |= dict(zip(graph.inputs[count:], inputs[count:], strict=True))
-    return Part(replace(graph, inputs=graph.inputs[:count]), graph.outputs, compiled=compiled)
+    recorder = Recorder()
+    stand_ins = [recorder.placeholder(x.shape, x.dtype, x.device) for x in examples]
+    inputs = [*map(recorder.value_of, stand_ins)]
+    with recordable(), recorder, CallMode(recorder), higher_order():
+        outputs = tensors_in(function(*stand_ins))
+    results = [*map(recorder.value_of, outputs)]
+    recorder.tape.constants |= recorder.captured
+    graph = recorder.tape.graph(inputs, results, recorder.effects)
+    return Part(graph, graph.outputs, compiled=compiled)
 
 
 def zeros_for(value: Value, axis: int = -1, length: int | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """gradgrad's operators and `torch.func`'s transforms, each as one noted call with a body."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from types import MethodType
@@ -132,9 +133,8 @@ class Derivative:
         return repr(self._operator)
 
     def __reduce__(self) -> Any:
-        import gradgrad
-
-        return _rebuilt, (getattr(gradgrad, self.__name__), self._f, self._args, self._options)
+        public = getattr(sys.modules["gradgrad"], self.__name__)  # The name that a pickle stores.
+        return _rebuilt, (public, self._f, self._args, self._options)
 
 
 def _rebuilt(factory: Any, f: Any, args: Any, options: dict[str, Any]) -> Any:

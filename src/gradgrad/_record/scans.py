@@ -11,9 +11,10 @@ from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.nested import Captured, bound, capture, note_with_body, record_or_run
 from gradgrad._record.operators import first_slice
 from gradgrad._record.templates import Parts
-from gradgrad._scan.loop import Tensors, loop, python_loop
+from gradgrad._scan.loop import loop
 from gradgrad._scan.purity import refusing_python_effects
 from gradgrad._scan.scan import scan, scan_with
+from gradgrad._scan.steps import Tensors, python_loop
 from gradgrad._torch.interception import without_innermost_mode
 
 

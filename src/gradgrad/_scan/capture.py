@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._effects.draws import DrawTape
 from gradgrad._ir.graph import Loop, Value
 from gradgrad._scan.body import Body
-from gradgrad._scan.loop import Step, Tensors, Unrollable
 from gradgrad._scan.recording import StepRecorder
+from gradgrad._scan.steps import Step, Tensors, Unrollable
 from gradgrad._torch.functorch import inside_custom_function, transforms_active, unwrapped
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.pytree import map_tensors, tree_leaves

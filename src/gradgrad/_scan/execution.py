@@ -10,8 +10,8 @@ from torch import Tensor
 from gradgrad._backend.loops import run_loop
 from gradgrad._backend.replay import Replay
 from gradgrad._ir.graph import Loop, is_random
-from gradgrad._scan.loop import Tensors, python_loop
 from gradgrad._scan.recording import StepRecorder
+from gradgrad._scan.steps import Tensors, python_loop
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.tracing import is_batched, without_autocast

@@ -2,32 +2,21 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from gradgrad._autodiff.examined import is_examined
 from gradgrad._effects.state import Reach
 from gradgrad._ir.location import user_location
+from gradgrad._scan.steps import Step, Tensors, Unrollable, python_loop
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.support import unsupported
-from gradgrad.errors import DerivativeError
-
-Tensors: TypeAlias = Sequence[torch.Tensor]
-# step(carries, one slice of each of xs, invariants) -> (next carries, one slice of each y)
-Step: TypeAlias = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 
 _thread = threading.local()
-
-
-class Unrollable(DerivativeError):
-    """Only a Python loop gets this step right."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"the step of a scan {what}")
 
 
 @contextmanager
@@ -136,24 +125,6 @@ def _warn(reason: Exception) -> None:
     where = user_location()
     message = f"this scan keeps the intermediates of every step, as it cannot recompute: {reason}"
     warnings.warn_explicit(message, UserWarning, where.file, where.line)
-
-
-def python_loop(
-    step: Step, carries: Tensors, xs: Tensors, invariants: Tensors, length: int, reverse: bool
-) -> tuple[Tensors, Tensors]:
-    if length == 0:
-        # Only the step knows the shapes of what it would have given.
-        _, ys = step(carries, [x.new_zeros(x.shape[1:]) for x in xs], invariants)
-        return carries, [y.new_zeros((0, *y.shape)) for y in ys]
-    # Indexing would give every step a gradient as large as all of `xs`.
-    slices = [x.unbind() for x in xs]
-    outputs = []
-    for time in reversed(range(length)) if reverse else range(length):
-        carries, ys = step(carries, [x[time] for x in slices], invariants)
-        outputs.append(ys)
-    if reverse:
-        outputs.reverse()
-    return carries, [torch.stack(column) for column in zip(*outputs, strict=True)]
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

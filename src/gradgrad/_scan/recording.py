@@ -10,7 +10,7 @@ from torch import Tensor
 from gradgrad._autodiff.reverse import is_differentiable
 from gradgrad._effects.walk import leaf_of, nodes_below
 from gradgrad._ir.graph import Node, is_random
-from gradgrad._scan.loop import Unrollable
+from gradgrad._scan.steps import Unrollable
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated
 from gradgrad._torch.pytree import tensors_in

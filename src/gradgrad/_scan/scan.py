@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._ir.location import user_location
-from gradgrad._scan.loop import Step, Tensors, autocast_dtype, loop
+from gradgrad._scan.loop import autocast_dtype, loop
 from gradgrad._scan.purity import refusing_effects
+from gradgrad._scan.steps import Step, Tensors
 from gradgrad._torch.pytree import key_paths, tree_flatten, tree_unflatten
 
 Carry = TypeVar("Carry")

@@ -46,7 +46,6 @@ class StandIn(Tensor):
     """What the traced function gets in place of a tensor."""
 
     cell: Any
-    leaf: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod

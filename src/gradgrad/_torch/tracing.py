@@ -41,11 +41,6 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def generator_id(generator: torch.Generator) -> int:
-    """The dispatcher hands out new Python objects for the same generator."""
-    return generator._cdata  # type: ignore[attr-defined]
-
-
 def lean_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the Python layers that serve `torch.func` and `vjp` methods."""
     function._backward_cls.apply = function.backward

@@ -15,7 +15,6 @@ from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
 from gradgrad._torch.standins import Layout, Shapes, StandIn, without_dispatch_modes
 from gradgrad._torch.symbolic import SYMBOLIC
-from gradgrad._torch.tracing import is_batched, version
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
 from gradgrad._trace.tape import Ref, Tape, new_ref
@@ -66,13 +65,11 @@ class Recorder(PlainDispatchMode):
         self.shapes: Shapes = parent.shapes if parent else Shapes()
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
-        self.versions: dict[int, int] = {}  # Of each input when it was first seen, by `id`.
-        self.histories: dict[int, Any] = {}  # Its `grad_fn`, likewise.
         self.captured: dict[Value, Tensor] = {}
         self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
         self.refusals: list[Untraceable] = parent.refusals if parent else []
-        self.remembered: dict[Any, Any] = {}
+        self.remembered: dict[Any, Any] = {}  # What rewrites of operators keep for one another.
         self._cells: dict[int, tuple[Tensor, Cell]] = {}
 
     def placeholder(
@@ -87,16 +84,14 @@ class Recorder(PlainDispatchMode):
             tensor = self._tensor(new_ref(self.shapes.layout(shape, dtype, device, strides)))
         tensor.cell.memory.source = tensor
         self.placeholders.append(tensor)
-        self.versions[id(tensor)] = 0
         return tensor
 
     def with_history(self, placeholder: Any) -> Tensor:
         """A tensor that takes the place of `placeholder`, but is no leaf and can be written to."""
         with self, torch.enable_grad():
             tensor = _Renamed.apply(placeholder)
-        tensor.cell, tensor.leaf = placeholder.cell, placeholder
+        tensor.cell = placeholder.cell
         tensor.cell.memory.source = tensor
-        self.versions[id(tensor)], self.histories[id(tensor)] = 0, tensor.grad_fn
         return tensor
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -123,10 +118,6 @@ class Recorder(PlainDispatchMode):
         if id(tensor) in self._cells and self._cells[id(tensor)][1].memory.constant:
             return True
         return self.parent is not None and self.parent.is_constant(tensor)
-
-    def is_foreign(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is real and comes from outside, or is a constant of this recorder."""
-        return type(tensor) is not StandIn and not is_batched(tensor)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -289,8 +280,7 @@ class Recorder(PlainDispatchMode):
             self._cells[id(tensor)] = tensor, Cell(self, Memory(zeros), (), zeros, zeros)
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
-            self.captured[ref.value], self.versions[id(tensor)] = tensor, version(tensor)
-            self.histories[id(tensor)] = tensor.grad_fn
+            self.captured[ref.value] = tensor
             self._cells[id(tensor)] = tensor, Cell(self, Memory(ref, source=tensor), (), ref, ref)
         return self._cells[id(tensor)][1]
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradgrad._autodiff.mode import may_be_differentiated
 from gradgrad._autodiff.registry import twin_of
-from gradgrad._scan.loop import Tensors, autocast_dtype, is_unrolled, loop
+from gradgrad._scan.loop import autocast_dtype, is_unrolled, loop
+from gradgrad._scan.steps import Tensors
 from gradgrad._torch import kernels
 from gradgrad._twins.forward_mode import sparing_the_graph
 

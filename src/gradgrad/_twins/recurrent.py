@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from gradgrad._autodiff.mode import is_active
 from gradgrad._autodiff.patches import patch
 from gradgrad._autodiff.registry import twin_of
-from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
+from gradgrad._scan.loop import autocast_dtype, is_traced, loop
+from gradgrad._scan.steps import Tensors
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.interception import function_mode_count, without_function_modes
 from gradgrad._torch.isolation import untraced

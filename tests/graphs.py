@@ -1,30 +1,36 @@
-"""A loss and its gradients as one graph, for tests and benchmarks of the back ends."""
-
-from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
+"""A loss and its gradients as one graph, for tests of the tracer and of the back ends."""
 
 from gradgrad._autodiff.mode import higher_order
-from gradgrad._ir.graph import Graph
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.tracing import recordable
-from gradgrad._trace.arguments import stand_in
 from gradgrad._trace.calls import CallMode
 from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.stages import Stage
 
 
-def whole_graph(
-    fn: Callable[..., Any], *args: Tensor, dynamic: bool = True
-) -> tuple[Graph, list[Tensor], tuple[int, ...]]:
-    """The graph of `fn(*args)`, and the inputs and sizes to run it on. Nothing is guarded.
+def stand_in(recorder, tensor, dynamic):
+    """With `dynamic`, each axis that may be one of rows gets a symbolic size."""
+
+    def may_be_rows(axis, size):
+        # Short inner axes hold coordinates, and those of an image stay fixed too.
+        return size > 1 and (axis == 0 or (size > 3 and tensor.dim() <= 3))
+
+    shape = [
+        recorder.shapes.sizes.new(size) if dynamic and may_be_rows(axis, size) else size
+        for axis, size in enumerate(tensor.shape)
+    ]
+    placeholder = recorder.placeholder(shape, tensor.dtype, tensor.device)
+    return placeholder.requires_grad_(tensor.requires_grad)
+
+
+def whole_graph(fn, *args, dynamic=True):
+    """The graph of `fn(*args)`, and the inputs and sizes to run it on.
 
     The inputs are `args`, then the tensors that `fn` closes over. The outputs are `fn`'s, then, if
     the first is a scalar that requires grad, its gradient by each input that requires grad.
     """
     recorder = Recorder()
-    stand_ins = [stand_in(recorder, x, dynamic=dynamic) for x in args]
+    stand_ins = [stand_in(recorder, x, dynamic) for x in args]
     values = [recorder.value_of(x) for x in stand_ins]
     with recordable(), recorder, CallMode(recorder), higher_order():
         outputs = tensors_in(fn(*stand_ins))
