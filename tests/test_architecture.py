@@ -36,7 +36,10 @@ def imported(tree):
     return found.intersection(TREES)
 
 
-IMPORTS = {module: imported(tree) for module, tree in TREES.items()}
+def without_type_checking(tree):
+    """A table of rules may name, in annotations only, the class that reads the table."""
+    body = [n for n in tree.body if getattr(getattr(n, "test", None), "id", "") != "TYPE_CHECKING"]
+    return ast.Module(body, [])
 
 
 def room_of(module):
@@ -64,13 +67,14 @@ def test_the_page_lists_every_room_in_order():
 @pytest.mark.parametrize("room", ROOMS)
 def test_imports_point_one_way(room):
     allowed = {*ROOMS[ROOMS.index(room) :], "errors"}
-    for module in TREES:
+    for module, tree in TREES.items():
         if room_of(module) == room:
-            assert not {name for name in IMPORTS[module] if room_of(name) not in allowed}, module
+            assert not {name for name in imported(tree) if room_of(name) not in allowed}, module
 
 
 def test_no_modules_import_each_other():
-    order = list(TopologicalSorter(IMPORTS).static_order())  # A circle raises, and is named.
+    run = {module: imported(without_type_checking(tree)) for module, tree in TREES.items()}
+    order = list(TopologicalSorter(run).static_order())  # A circle raises, and is named.
     assert order.index("gradgrad._scan.steps") < order.index("gradgrad._scan.loop")
 
 
