@@ -10,6 +10,7 @@ import torch
 from gradgrad._backend import backends
 from gradgrad._compile.running import Step
 from gradgrad._effects.exclusive import exclusively
+from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.dump import dump
 from gradgrad._record.printer import recording_text
 from gradgrad._record.probes import refusal
@@ -17,7 +18,7 @@ from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
 from gradgrad._rewrite.rewriting import in_taylor_mode
-from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import Stage
@@ -34,7 +35,7 @@ class Request(NamedTuple):
     attach: bool
     loss: int | None
     backend: str
-    cuda_graphs: bool
+    cuda_graphs: bool | None
     twins: int  # The version of their registry.
 
 

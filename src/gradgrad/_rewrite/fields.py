@@ -11,12 +11,13 @@ from typing import Any
 import sympy
 from torch.autograd.graph import GradientEdge, Node
 
+from gradgrad._effects.walk import upstream
 from gradgrad._ir.graph import Size
 from gradgrad._operators.row_layout import Layout, follow_rows
 from gradgrad._rewrite.columns import FLOATS
 from gradgrad._taylor import elementwise, linear
 from gradgrad._taylor.step import RULES, node_kinds
-from gradgrad._torch.nodes import Saved, kind_of, results_of, upstream
+from gradgrad._torch.nodes import Saved, kind_of, results_of
 from gradgrad._torch.symbolic import expression
 
 Edge = tuple[Node, int]

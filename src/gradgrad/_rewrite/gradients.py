@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.walk import upstream
 from gradgrad._rewrite.columns import Follower
 from gradgrad._rewrite.fields import Ancestry, Edge, Unproved, rows_of, shape_of
 from gradgrad._rewrite.forms import ZERO, Derivative, Form
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import in_forward_mode, without_function_modes
-from gradgrad._torch.nodes import kind_of, upstream
+from gradgrad._torch.nodes import kind_of
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.standins import RecordingMode
 from gradgrad._torch.tracing import autocast_is_on
