@@ -13,8 +13,8 @@ import torch
 
 from gradgrad._ir.graph import Node, Size, Value, map_values
 from gradgrad._rewrite.forms import UNKNOWN, ZERO, Form, Sum, number
-from gradgrad._torch.defaults import schema_arguments
 from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.schemas import schema_arguments
 from gradgrad._torch.standins import without_dispatch_modes
 from gradgrad._trace.tape import Tape
 

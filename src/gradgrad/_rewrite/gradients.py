@@ -21,11 +21,11 @@ from gradgrad._effects.walk import upstream
 from gradgrad._rewrite.columns import Follower
 from gradgrad._rewrite.fields import Ancestry, Edge, Unproved, rows_of, shape_of
 from gradgrad._rewrite.forms import ZERO, Derivative, Form
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import in_forward_mode, without_function_modes
 from gradgrad._torch.nodes import kind_of
 from gradgrad._torch.pytree import tensors_in
-from gradgrad._torch.standins import RecordingMode
 from gradgrad._torch.tracing import autocast_is_on
 from gradgrad._trace.recorder import Recorder, current_recorder
 
@@ -223,7 +223,7 @@ def _require_builtin(roots: Sequence[Any], known: Collection[Node]) -> None:
         raise Unproved
 
 
-class _Watch(RecordingMode):
+class _Watch(PlainDispatchMode):
     """Sees what the tape does not: where gradients stop, and what may be differentiated by."""
 
     def __init__(self, gradients: Gradients) -> None:
