@@ -36,7 +36,10 @@ def check_random_layer(seed):
         *channels, each_axis(1, 2, 3, 4), each_axis(1, 2, 3), each_axis(0, 1, 2),
         dilation=each_axis(1, 1, 1, 1, 2), bias=pick((True, False)), dtype=torch.float64,
     )  # fmt: skip
-    x = torch.randn(35, channels[0], *each_axis(7, 8, 9), dtype=torch.float64, requires_grad=True)
+    batch = pick((2, 5, 16, 35))
+    x = torch.randn(
+        batch, channels[0], *each_axis(7, 8, 9), dtype=torch.float64, requires_grad=True
+    )
     Compiled(penalty(layer), x, dynamic=FREE_BATCH and seed % 4 > 0).check()
 
 
@@ -54,7 +57,7 @@ def test_many_random_geometries(seed):
 @needs_a_free_batch
 def test_a_batch_of_small_images_is_native_and_a_single_one_is_not():
     model = nn.Sequential(nn.Conv2d(2, 8, 3, 2, 1), nn.SiLU(), nn.Flatten(), nn.Linear(128, 1))
-    many, few = (torch.randn(n, 2, 8, 8, requires_grad=True) for n in (40, 2))
+    many, few = (torch.randn(n, 2, 8, 8, requires_grad=True) for n in (40, 1))
     assert not Compiled(penalty(model), many).check().left_to_pytorch
     assert (
         torch.ops.aten.convolution.default in Compiled(penalty(model), few).check().left_to_pytorch

@@ -57,6 +57,7 @@ class Builder:
         self.estimate = estimate
         self.length: Size = 1  # of the loop whose body is being lowered
         self.nonnegative: set[sympy.Expr] = set()  # what the ops assume of the sizes
+        self.constants: dict[Op, torch.Tensor] = {}
         self._made: dict[Any, Any] = {}
 
     def assume_nonnegative(self, size: Size) -> None:
@@ -84,6 +85,13 @@ class Builder:
             raise Unsupported from error
         number = Number(shape=(), dtype=dtype, value=rounded)
         return self._made.setdefault((Number, repr(rounded), dtype), number)
+
+    def identity(self, size: int, dtype: torch.dtype) -> View:
+        if (key := (torch.eye, size, dtype)) not in self._made:
+            source = source_of(Value((size, size), dtype, torch.device("cpu")))
+            self.constants[source] = torch.eye(size, dtype=dtype, device="cpu")
+            self._made[key] = source_view(source)
+        return self._made[key]
 
     def call(self, node: Node, operands: dict[Value, View], after: Call | None = None) -> Call:
         """Leave `node` to PyTorch."""

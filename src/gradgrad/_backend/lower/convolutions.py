@@ -12,9 +12,9 @@ from gradgrad._ir.sizes import canonical, quotient
 from gradgrad._torch.sizes import ceil_div
 
 # PyTorch's kernels fill their lanes with channels, and block large filters and images for the
-# cache. They win without a batch to fill ours, and past these numbers of elements.
-_FEWEST_ROWS = 32
-_LARGEST_FILTER = 1 << 18
+# cache. They win past these numbers of elements, and sooner without a batch to fill our lanes.
+_FULL_BATCH = 16
+_LARGEST_FILTER, _LARGEST_FILTER_OF_FEW = 1 << 18, 1 << 16
 _LARGEST_SAMPLE = 1 << 15
 _BLOCKS = (12, 8)  # channels whose sums fit in registers together
 
@@ -139,7 +139,8 @@ def _geometry(
     rows = size(x.shape[_sums_over_rows(x)])
     largest = max(size(*shape) for shape in (x.shape, filters.shape, y_shape))
     weights = size(*(y_shape if _sums_over_rows(x) else filters.shape))
-    suits = rows >= _FEWEST_ROWS and weights <= _LARGEST_FILTER
+    limit = _LARGEST_FILTER if rows >= _FULL_BATCH else _LARGEST_FILTER_OF_FEW
+    suits = rows > 1 and weights <= limit
     if not suits or largest > max(rows * _LARGEST_SAMPLE, weights):
         raise Unsupported
     if (

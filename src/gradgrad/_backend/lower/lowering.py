@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from gradgrad._backend.lower import convolutions, elementwise, reductions, structural  # noqa: F401  (the rules)
+from gradgrad._backend.lower import convolutions, elementwise, indexing, reductions  # noqa: F401  (the rules)
 from gradgrad._backend.lower.arrays import Array
 from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, source_of, source_view
 from gradgrad._backend.lower.rules import RULES, Result
@@ -34,15 +34,14 @@ def lower(graph: Graph, estimate: Estimate, python_loops: Collection[Node] = ())
     lowering = _Lowering(Builder(estimate), python_loops)
     inputs = [source_view(source_of(value)) for value in graph.inputs]
     outputs = lowering.walk(graph, inputs)
-    nonnegative = lowering.builder.nonnegative
-    return Lowered(inputs, lowering.constants, outputs, lowering.effects, nonnegative)
+    builder = lowering.builder
+    return Lowered(inputs, builder.constants, outputs, lowering.effects, builder.nonnegative)
 
 
 class _Lowering:
     def __init__(self, builder: Builder, python_loops: Collection[Node]) -> None:
         self.builder = builder
         self.python_loops = python_loops
-        self.constants: dict[Op, torch.Tensor] = {}
         self.effects: list[Op] = []
         self._last_draw: Call | None = None
 
@@ -65,7 +64,7 @@ class _Lowering:
         if self._is_plain(value) and tensor.numel() == 1:
             return self.builder.number(tensor.item(), value.dtype).expand(value.shape)
         view = source_view(source_of(value))
-        self.constants[view.base] = tensor
+        self.builder.constants[view.base] = tensor
         return view
 
     def _is_plain(self, value: Value) -> bool:

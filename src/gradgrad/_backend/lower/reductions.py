@@ -78,6 +78,9 @@ def _variance(result: Result, x: Array, dims: Any, correction: Any, _: bool) -> 
     return _total(centred * centred, dims) / freedom
 
 
+lowers("std.correction")(lambda *arguments: _variance(*arguments).apply("sqrt"))
+
+
 @lowers("linalg_vector_norm")
 def _norm(result: Result, x: Array, order: Any, dims: Any, *_: Any) -> Array:
     x = x.to(result.dtype)

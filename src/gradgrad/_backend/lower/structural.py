@@ -1,19 +1,14 @@
-"""Rules for operators that only make, move or pick elements."""
+"""Rules for operators that only make or move elements."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from gradgrad._backend.lower.arrays import Array, where
-from gradgrad._backend.lower.builder import FLOATS
+from gradgrad._backend.lower.arrays import Array
 from gradgrad._backend.lower.rules import Result, lowers
+from gradgrad._backend.lower.views import broadcast_dim
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import Unsupported
 from gradgrad._ir.sizes import canonical
-
-# Each thread sums into a table of its own, which pays only while few rows of it stay empty.
-_SMALL_TABLE = 1 << 18
 
 lowers("zeros zeros_like new_zeros zero _efficientzerotensor")(lambda result, *_: result.full(0))
 lowers("empty.memory_format empty_like new_empty empty_strided new_empty_strided")(
@@ -50,34 +45,34 @@ def _start(x: Array, axis: int, start: Size | None) -> Size:
     return max(start, 0) if isinstance(start, int) else start
 
 
-def _narrow(x: Array, axis: int, start: Size, length: Size, stride: int = 1) -> Array:
+def narrowed(x: Array, axis: int, start: Size, length: Size, stride: int = 1) -> Array:
     return x.seen(x.builder.narrow(x.view, axis, canonical(start), canonical(length), stride))
 
 
 @lowers("slice")
 def _slice(result: Result, x: Array, dim: int, start: Size | None, _: Any, step: int) -> Array:
     axis = x.axis(dim)
-    return _narrow(x, axis, _start(x, axis, start), result.shape[axis], step)
+    return narrowed(x, axis, _start(x, axis, start), result.shape[axis], step)
 
 
 @lowers("select.int")
 def _select(result: Result, x: Array, dim: int, index: Size) -> Array:
-    return _narrow(x, x.axis(dim), _start(x, x.axis(dim), index), 1)
+    return narrowed(x, x.axis(dim), _start(x, x.axis(dim), index), 1)
 
 
 @lowers("unbind.int")
 def _unbind(result: Result, x: Array, dim: int) -> list[Array]:
-    return [_narrow(x, x.axis(dim), index, 1) for index in range(len(result.shapes))]
+    return [narrowed(x, x.axis(dim), index, 1) for index in range(len(result.shapes))]
 
 
 @lowers("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 def _split(result: Result, x: Array, _: Any, dim: int) -> list[Array]:
     lengths = [shape[dim] for shape in result.shapes]
-    return [_narrow(x, x.axis(dim), sum(lengths[:i]), n) for i, n in enumerate(lengths)]
+    return [narrowed(x, x.axis(dim), sum(lengths[:i]), n) for i, n in enumerate(lengths)]
 
 
 @lowers("cat")
-def _cat(result: Result, parts: Sequence[Array], dim: int) -> Array:
+def joined(result: Result, parts: Sequence[Array], dim: int) -> Array:
     views = [part.to(result.dtype).view for part in parts]
     return parts[0].seen(result.builder.join(views, dim % len(result.shape)))
 
@@ -85,7 +80,7 @@ def _cat(result: Result, parts: Sequence[Array], dim: int) -> Array:
 @lowers("stack")
 def _stack(result: Result, parts: Sequence[Array], dim: int) -> Array:
     axis = dim % len(result.shape)
-    return _cat(result, [part.seen(part.view.insert(axis)) for part in parts], axis)
+    return joined(result, [part.seen(part.view.insert(axis)) for part in parts], axis)
 
 
 @lowers("slice_scatter")
@@ -103,11 +98,11 @@ def _slice_scatter(
         raise Unsupported
     start = _start(x, axis, start)
     end = canonical(start + part.shape[axis])
-    before = [_narrow(x, axis, 0, start)] if start != 0 else []
-    after = [_narrow(x, axis, end, x.shape[axis] - end)] if end != x.shape[axis] else []
+    before = [narrowed(x, axis, 0, start)] if start != 0 else []
+    after = [narrowed(x, axis, end, x.shape[axis] - end)] if end != x.shape[axis] else []
     for piece in before + after:
         result.builder.assume_nonnegative(piece.shape[axis] - 1)
-    return _cat(result, [*before, part, *after], axis)
+    return joined(result, [*before, part, *after], axis)
 
 
 @lowers("select_scatter")
@@ -152,71 +147,22 @@ def _pad(result: Result, x: Array, ends: Sequence[Size], value: Any) -> Array:
     return x
 
 
-def _gather(table: Array, index: Array) -> Array:
-    if table.dtype not in FLOATS or index.dtype != torch.int64 or not table.rank:
+@lowers("repeat")
+def _repeat(result: Result, x: Array, counts: Sequence[Size]) -> Array:
+    dims = ((),) * (len(counts) - x.rank) + x.view.dims
+    repeated = (broadcast_dim(canonical(n)) + dim for n, dim in zip(counts, dims, strict=True))
+    return x.seen(x.view._replace(dims=tuple(repeated)))
+
+
+@lowers("roll")
+def _roll(result: Result, x: Array, shifts: Sequence[Size], dims: Sequence[int]) -> Array:
+    if len(dims) != len(shifts) or not x.rank:
         raise Unsupported
-    return table.seen(table.builder.gather(table.view, index.view))
-
-
-def _scatter(result: Result, values: Array, index: Array) -> Array:
-    if result.dtype not in FLOATS or index.dtype != torch.int64 or not result.shape:
-        raise Unsupported
-    view = values.to(result.dtype).view.expand((*index.shape, *result.shape[1:]))
-    size = result.builder.estimate
-    if size(*result.shape) > max(_SMALL_TABLE, size(*view.shape)):
-        raise Unsupported
-    return values.seen(result.builder.scatter(view, index.view, result.shape[0]))
-
-
-def _only_index(x: Array, indices: Sequence[Array | None]) -> Array:
-    """The index of `x[index]`, counted from the front."""
-    index, *others = indices
-    if index is None or index.dtype != torch.int64 or any(others):
-        raise Unsupported
-    return where(index < 0, index + x.shape[0], index)
-
-
-lowers("embedding")(lambda result, table, index, *_: _gather(table, index))
-lowers("index")(lambda result, table, indices: _gather(table, _only_index(table, indices)))
-
-
-@lowers("index_select")
-def _index_select(result: Result, table: Array, dim: int, index: Array) -> Array:
-    if table.axis(dim) != 0:
-        raise Unsupported
-    return _gather(table, index)
-
-
-@lowers("index_add")
-def _index_add(
-    result: Result, x: Array, dim: int, index: Array, values: Array, alpha: Any
-) -> Array:
-    if x.axis(dim) != 0 or index.rank != 1:
-        raise Unsupported
-    return x + _scatter(result, values * alpha, index)
-
-
-@lowers("index_put _index_put_impl _unsafe_index_put")
-def _index_put(
-    result: Result,
-    x: Array,
-    indices: Sequence[Array | None],
-    values: Array,
-    accumulate: bool,
-    *_: Any,
-) -> Array:
-    index = _only_index(x, indices)
-    if not accumulate or values.rank > index.rank + x.rank - 1:
-        raise Unsupported
-    return x + _scatter(result, values, index)
-
-
-@lowers("embedding_dense_backward")
-def _embedding_backward(
-    result: Result, grad: Array, index: Array, _: Any, padding: int, by_frequency: bool
-) -> Array:
-    if by_frequency:
-        raise Unsupported
-    if padding != -1:
-        grad = where(index.seen(index.view.insert(index.rank)).eq(padding), 0, grad)
-    return _scatter(result, grad, index)
+    for shift, axis in zip(shifts, map(x.axis, dims), strict=True):
+        length = x.shape[axis]
+        if not (isinstance(shift, int) and isinstance(length, int)):
+            raise Unsupported
+        if cut := -shift % length:
+            parts = narrowed(x, axis, cut, length - cut), narrowed(x, axis, 0, cut)
+            x = joined(result, parts, axis)
+    return x
