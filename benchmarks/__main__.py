@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import reference, report
+from benchmarks import report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import Race, installed
 from benchmarks.workloads import WORKLOADS
@@ -72,7 +72,7 @@ def main(arguments=None):
     with tqdm(options.names or WORKLOADS, unit="workload") as names:
         race = Race(options, names.set_description)
         with race.worker() as process:
-            run["sgemm"] = process.call(reference.sgemm_rate)
+            run["peak"] = process.call(reference.peak)
         for name in names:
             run["workloads"][name] = race(name)
             # Written after each workload, so that an interrupted run leaves what it found.

@@ -1,7 +1,4 @@
-"""What the contenders are held to: float64 gradients, and the time of the products alone."""
-
-import time
-import timeit
+"""What the contenders are held to: float64 gradients, and the arithmetic of the products alone."""
 
 import numpy as np
 import torch
@@ -62,13 +59,8 @@ def error(gradients, reference):
     return float(np.max(errors))
 
 
-def sgemm_rate():
-    """Flops a second of the faster of PyTorch's and NumPy's float32 product, at their best."""
-    rates = []
-    for convert in (torch.from_numpy, np.asarray):
-        for size in (512, 1024):
-            matrix = convert(np.random.default_rng(0).random((size, size), dtype=np.float32))
-            best = min(timeit.repeat(lambda m=matrix: m @ m, number=1, repeat=20))
-            rates.append(2 * size**3 / best)
-        time.sleep(0.3)  # Lets this library's threads go to sleep.
-    return max(rates)
+def peak():
+    # Every worker imports this module, and loading LLVM belongs to the time of a first step.
+    from benchmarks.peak import peak_rate
+
+    return peak_rate()

@@ -51,6 +51,11 @@ def by_contender(run, keys, show, more=()):
     return table(["workload", *(CONTENDERS[k].title for k in keys), *(t for t, _ in more)], rows)
 
 
+def share(result, peak):
+    entry = fastest(result, ["unchanged"])
+    return f"{1e3 * result['flops'] / peak / entry['ms']:.0%}" if entry else ""
+
+
 def compile_seconds(entry):
     return f"{entry['first']['cpu']:.1f} / {entry['cached']['cpu']:.1f}"
 
@@ -90,7 +95,8 @@ def notes(run):
 def markdown(run):
     keys = run["contenders"]
     more = [
-        ("limit", lambda result: figure(1e3 * result["flops"] / run["sgemm"])),
+        ("limit", lambda result: figure(1e3 * result["flops"] / run["peak"])),
+        ("unchanged, share of the limit", lambda result: share(result, run["peak"])),
         ("unchanged against eager", lambda result: times(ratio(result, ["eager"], ["unchanged"]))),
         ("best against fastest peer", lambda result: times(ratio(result, PEERS, OURS))),
     ]
@@ -100,7 +106,7 @@ def markdown(run):
         "### Milliseconds a step",
         by_contender(run, keys, lambda entry: figure(entry["ms"]), more),
         "The limit is the matrix products of the uncompiled step (the rewritten one, if it has "
-        f"fewer) at the measured `sgemm` rate of {run['sgemm'] / 1e9:.0f} GFLOP/s.",
+        f"fewer) at the cores' measured peak of multiply-adds, {run['peak'] / 1e9:.0f} GFLOP/s.",
         "\n".join(means(run)),
         "### CPU seconds to the end of the first step: empty cache / filled cache",
         by_contender(run, [key for key in keys if CONTENDERS[key].compiles], compile_seconds),

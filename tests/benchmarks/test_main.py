@@ -26,3 +26,11 @@ def test_a_short_run_checks_times_and_draws(tmp_path):
     assert [entry["contender"] for entry in entries] == ["eager", "unchanged"]
     assert all(entry["ms"] > 0 and entry["error"] < 1e-5 for entry in entries)
     assert (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+def test_a_checkout_can_be_timed_against_itself():
+    command = [sys.executable, "-m", "benchmarks.against", ".", "lyapunov"]
+    command += ["--threads=1", "--rounds=1", "--seconds=0.01"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    assert b"| `lyapunov` |" in done.stdout
