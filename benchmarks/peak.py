@@ -1,9 +1,11 @@
 """The most float32 arithmetic that the cores can do: `python -m benchmarks.peak`."""
 
 import ctypes
-import time
+import statistics
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.cpu.machine.code import POINTER, Code, Type
 from gradgrad._backend.target import host
 
-_TURNS = 2_000_000
+_TURNS = 400_000
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,20 @@ class _Chains:
 
 
 def peak_rate():
-    """Flops a second with every thread doing fused multiply-adds, at the best of many tries."""
+    """Flops a second with every thread doing fused multiply-adds."""
     target, threads = host(), torch.get_num_threads()
     kernel = _Chains(target.registers * 3 // 4)
     code = jit.load([kernel], target)
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code[kernel])
-    arrays = [np.ones((kernel.count + 1, target.lanes(4)), np.float32) for _ in range(threads)]
-    times = []
+
+    def rate(_):
+        memory = np.ones((kernel.count + 1, target.lanes(4)), np.float32)
+        # Short runs escape the scheduler. Their median is of a time when all threads are busy.
+        times = timeit.repeat(partial(run, memory.ctypes.data), number=1, repeat=500)
+        return 2 * _TURNS * memory[1:].size / statistics.median(times)
+
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(60):
-            start = time.perf_counter()
-            list(pool.map(run, [array.ctypes.data for array in arrays]))
-            times.append(time.perf_counter() - start)
-    return 2 * threads * _TURNS * kernel.count * target.lanes(4) / min(times)
+        return sum(pool.map(rate, range(threads)))
 
 
 if __name__ == "__main__":
