@@ -14,21 +14,20 @@ from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.cpu.machine.code import POINTER, Code, Type
 from gradgrad._backend.target import host
 
-_TURNS = 400_000
-
 
 @dataclass(frozen=True)
 class _Chains:
     """Multiply-adds on registers alone, in enough separate chains to hide their latency."""
 
     count: int
+    turns: int = 400_000
 
     def module(self, name, target):
         code, vector = Code(target), Type("float", target.lanes(4))
         with code.function(name, POINTER) as (memory,):
             places = [memory.at(i * target.vector_bytes) for i in range(self.count + 1)]
             factor, *starts = (place.load(vector) for place in places)
-            sums = code.loop(_TURNS, lambda _, *xs: [factor.fma(factor, x) for x in xs], starts)
+            sums = code.loop(self.turns, lambda _, *xs: [factor.fma(factor, x) for x in xs], starts)
             for place, total in zip(places[1:], sums, strict=True):
                 place.store(total)
         return code
@@ -43,9 +42,9 @@ def peak_rate():
 
     def rate(_):
         memory = np.ones((kernel.count + 1, target.lanes(4)), np.float32)
-        # Short runs escape the scheduler. Their median is of a time when all threads are busy.
+        # Short runs escape the scheduler. The quickest tenth still ran beside the other threads.
         times = timeit.repeat(partial(run, memory.ctypes.data), number=1, repeat=500)
-        return 2 * _TURNS * memory[1:].size / statistics.median(times)
+        return 2 * kernel.turns * memory[1:].size / statistics.quantiles(times, n=10)[0]
 
     with ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(rate, range(threads)))

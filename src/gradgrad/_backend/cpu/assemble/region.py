@@ -141,6 +141,8 @@ class _Assembler:
         lanes = self.at.stage.lanes
         vectors = 4 if reduced or len(loop.terms) <= 8 else 2 if len(loop.terms) <= 40 else 1
         vectors = next(n for n in range(vectors, 0, -1) if self.tile // lanes % n == 0)
+        import os
+        if (V:=os.environ.get('V')) and self.tile // lanes % int(V) == 0 and len(loop.terms)>8: vectors=int(V)
         is_tiled = tuple(self.at.is_tiled(read, frame) for read in loop.inputs)
         outputs = tuple((term, combine) for _, term, combine in loop.outputs)
         kernel = Fused(self.tile, lanes * vectors, tuple(loop.terms), is_tiled, outputs, reduced)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from gradgrad._backend.cpu.machine.code import ELEMENTS, Int, Reg, Type
+from gradgrad._backend.cpu.machine.code import ELEMENTS, Int, Reg, Type, joined
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
 from gradgrad._backend.cpu.machine.maths import FUNCTIONS, cast
 
@@ -55,10 +55,13 @@ class Fused(Kernel):
                 code.constant(_NEUTRAL[combine], self._type(self.terms[term][1]))
                 for term, combine in map(self.outputs.__getitem__, reductions)
             ]
-            totals = call.nest(
-                axes[kept:], cursors, lambda at, *totals: point(at, lane, totals), starts
+            pieces = call.nest(
+                axes[kept:],
+                cursors,
+                lambda at, *pieces: self._apart(point(at, lane, self._together(pieces))),
+                self._apart(starts),
             )
-            for i, total in zip(reductions, totals, strict=True):
+            for i, total in zip(reductions, self._together(pieces), strict=True):
                 cursors[inputs + i].pointer.at(lane * total.type.itemsize).store(total)
 
         call.nest(
@@ -66,6 +69,14 @@ class Fused(Kernel):
             call.operands,
             lambda at: code.loop(self.tile // self.lanes, lambda i: lanes_at(at, i * self.lanes)),
         )
+
+    def _apart(self, totals: Sequence[Reg]) -> list[Reg]:
+        """LLVM carries a vector round a loop lane by lane, unless its length is a power of two."""
+        return [piece for total in totals for piece in total.pieces(self.lanes & -self.lanes)]
+
+    def _together(self, pieces: Sequence[Reg]) -> list[Reg]:
+        count = self.lanes // (self.lanes & -self.lanes)
+        return [joined(pieces[i : i + count]) for i in range(0, len(pieces), count)]
 
     def _type(self, dtype: torch.dtype) -> Type:
         return Type(ELEMENTS[dtype], self.lanes)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradgrad._backend.cpu.machine.code import Int, Reg, Type, joined
+from gradgrad._backend.cpu.machine.code import Int, Reg, Type
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
-from gradgrad._backend.cpu.machine.transfers import transposed
+from gradgrad._backend.cpu.machine.shuffles import lane_sums, transposed
 
 
 def _block_height(registers: int, width: int) -> int:
@@ -83,7 +83,7 @@ class DotSum(Kernel):
                 )
 
             zeros = [code.constant(0, vector)] * (height * width)
-            totals = _lane_sums(
+            totals = lane_sums(
                 call.nest(range(n + 1, len(call.extents)), cursors[1:], vectors, zeros)
             )
             run = width if cursors[0].strides[n] == number.itemsize else 1
@@ -96,18 +96,6 @@ class DotSum(Kernel):
 
         most = 4 if code.target.registers == 32 else 2
         call.nest(range(m), call.operands, lambda at: call.blocks(m, most, at, rows))
-
-
-def _lane_sums(vectors: Sequence[Reg]) -> Reg:
-    """A vector of the sum of each one's lanes. Each round halves the lanes and the vectors."""
-    count, lanes = len(vectors), vectors[0].type.lanes
-    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    for _ in range(lanes.bit_length() - 1):
-        pairs = [
-            (vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)
-        ]
-        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
-    return joined(vectors).shuffle(range(count))
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,7 @@ from typing import ClassVar
 
 from gradgrad._backend.cpu.machine.code import INT, Int, Reg, Type
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
-
-
-def transposed(vectors: Sequence[Reg]) -> list[Reg]:
-    """As many vectors as lanes, by rounds of perfect shuffles."""
-    lanes = len(vectors)
-    half = lanes // 2
-    low = [lane + side for lane in range(half) for side in (0, lanes)]
-    high = [lane + half for lane in low]
-    for _ in range(lanes.bit_length() - 1):
-        vectors = [
-            vectors[i].shuffle(order, vectors[i + half])
-            for i in range(half)
-            for order in (low, high)
-        ]
-    return list(vectors)
+from gradgrad._backend.cpu.machine.shuffles import transposed
 
 
 def _write(pointer: Reg, value: Reg, adds: bool, mask: Reg | None = None) -> None:
@@ -116,11 +102,13 @@ class IndexedTransfer(Kernel):
         lanes, width = code.target.lanes(size), code.integer(call.extents[-1])
         vector = Type(self.element, lanes)
 
-        def block(lane: Int, rows: Sequence[Reg], start: Reg) -> None:
-            # Past the last feature, the tile's last one stands in. It is written last, so it wins.
-            features = [(start + i).intrinsic("smin", width - 1) for i in range(lanes)]
+        def block(lane: Int, rows: Sequence[Reg], start: Int, is_whole: bool) -> None:
+            features, mask = [start + i for i in range(lanes)], None
+            if not is_whole:
+                # Past the last feature, the last one stands in. It is written last, so it wins.
+                features = [(width - 1).intrinsic("smin", feature) for feature in features]
+                mask = code.first_lanes(width - start, lanes)
             columns = [tile.moved(-1, feature).pointer.at(lane * size) for feature in features]
-            mask = code.first_lanes(width - start, lanes)
             if self.action == "load":
                 turned = transposed([row.at(start * size).load(vector, mask) for row in rows])
                 for column, values in reversed(list(zip(columns, turned, strict=True))):
@@ -133,7 +121,10 @@ class IndexedTransfer(Kernel):
 
         def part(i: Int) -> None:
             rows = [self._row(call, array, index, i * lanes + j) for j in range(lanes)]
-            code.loop((width + (lanes - 1)) // lanes, lambda j: block(i * lanes, rows, j * lanes))
+            # On some processors a masked store takes many times as long as a plain one.
+            code.loop(width // lanes, lambda j: block(i * lanes, rows, j * lanes, True))
+            with code.when((width % lanes).ne(0)):
+                block(i * lanes, rows, width - width % lanes, False)
 
         code.loop(self.tile // lanes, part)
 
