@@ -19,12 +19,17 @@ _SAME_NAME = (
 )
 
 
+def _decayed(x: Array) -> Array:
+    """The one exponential that softplus and all of its derivatives share."""
+    return (-x.apply("abs")).apply("exp")
+
+
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + (-x).apply("exp"))
+    return where(x > 0, 1, _decayed(x)) / (1 + _decayed(x))
 
 
 def _softplus(x: Array) -> Array:
-    return x.apply("exp").apply("log1p")
+    return where(x > 0, x, 0) + _decayed(x).apply("log1p")
 
 
 def _sign(x: Array) -> Array:
@@ -52,8 +57,7 @@ def _clamp(x: Array, low: Any, high: Any = None) -> Array:
 
 
 def _softplus_backward(grad: Array, x: Array, beta: Any, threshold: Any) -> Array:
-    z = (x * beta).apply("exp")
-    return grad * where(x * beta > threshold, 1, z / (z + 1))
+    return grad * where(x * beta > threshold, 1, _sigmoid(x * beta))
 
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from gradgrad._backend.schedule.boundaries import is_matrix_product
 from gradgrad._backend.schedule.cycles import Unit
@@ -135,16 +136,20 @@ class _Fuser:
                 if accumulates(op, self.tilings[op]) or depth[op] > _DEEPEST:
                     self._need([op])
             elif not accumulates(op, self.tilings[op]):
-                others = (
-                    s for s in by_weight[self._weight(op)] if s in self.pending and s is not op
-                )
-                batch = [op, *[s for s in others if self._is_ready(s)][: _SIBLINGS - 1]]
-                self._need([needed for sibling in batch for needed in sibling.needs()])
-                for sibling in batch:
+                for sibling in self._ready_with(op, by_weight[self._weight(op)]):
                     self._single([sibling])
+            elif not self._is_narrow(op):
+                self._single(self._ready_with(op, by_sum[self._sum_key(op)]))
             elif op is (terms := by_sum[self._sum_key(op)])[-1]:
                 self._need([needed for term in terms for needed in term.needs()])
                 self._single(terms)
+
+    def _ready_with(self, op: Op, siblings: Iterable[Op]) -> list[Op]:
+        """`op`, and some siblings that need not wait. Their operands are put in storage."""
+        others = (s for s in siblings if s in self.pending and s is not op and self._is_ready(s))
+        batch = [op, *islice(others, _SIBLINGS - 1)]
+        self._need([needed for sibling in batch for needed in sibling.needs()])
+        return batch
 
     def _is_product(self, op: Op) -> bool:
         return is_matrix_product(op, self.tilings[op])
@@ -155,11 +160,12 @@ class _Fuser:
 
     def _sum_key(self, op: Op) -> object:
         tiling = self.tilings[op]
-        kept = [op.shape[a] for a in range(len(op.shape)) if a not in tiling.axes]
-        is_plain = len(op.space) == len(tiling.axes) + 2 and not tiling.groups
-        if is_plain and any(not isinstance(n, int) or n % _NARROW for n in kept):
+        if len(op.space) == len(tiling.axes) + 2 and not tiling.groups:
             return self.into[op].base if op in self.into else op
         return (op,)
+
+    def _is_narrow(self, op: Op) -> bool:
+        return any(not isinstance(n, int) or n % _NARROW for n in op.shape)
 
     def _is_ready(self, op: Op) -> bool:
         """Whether no matrix product or loop stands between `op` and what is done."""

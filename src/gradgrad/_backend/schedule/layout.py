@@ -14,6 +14,7 @@ from gradgrad._backend.schedule.boundaries import (
 )
 from gradgrad._backend.schedule.cycles import find_cycles
 from gradgrad._backend.schedule.fusion import fuse
+from gradgrad._backend.schedule.packing import pack_weights
 from gradgrad._backend.schedule.printer import regions_text
 from gradgrad._backend.schedule.regions import Region, find_regions
 from gradgrad._backend.schedule.steps import Step, lifetimes
@@ -77,6 +78,9 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
         except NeedsPythonLoop as refusal:
             python_loops.add(refusal.loop)
 
+    if pack_weights([*users], tilings, estimate):
+        users = users_of(live_ops(roots))
+        tilings = choose_tilings(users, {}, estimate, target, threads, tilings)
     dump("primitives", primitives_text, [*users], [view.base for view in lowered.outputs])
     regions = find_regions(users, cycles.values(), tilings, estimate)
     native = [region for region in regions if isinstance(region, Region)]

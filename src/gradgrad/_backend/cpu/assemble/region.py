@@ -9,6 +9,7 @@ from gradgrad._backend.cpu.machine import control, products, transfers
 from gradgrad._backend.cpu.machine.code import ELEMENTS
 from gradgrad._backend.cpu.machine.fused import Fused
 from gradgrad._backend.cpu.machine.kernel import Register
+from gradgrad._backend.cpu.machine.maths import SERIES
 from gradgrad._backend.schedule import steps
 from gradgrad._backend.schedule.fusion import result_of
 from gradgrad._backend.schedule.steps import Frame, frame_of
@@ -45,6 +46,14 @@ def write_region(table: Table, addressing: Addressing, target: Target) -> Size:
 
 def _stored_element(op: Op) -> str:
     return ELEMENTS[op.dtype].replace("i1", "i8")
+
+
+def _vectors_at_once(loop: steps.Pass, reduces: bool) -> int:
+    """Several hide the latency of a running sum or a series, until they crowd the registers."""
+    if reduces or len(loop.terms) <= 8:
+        return 4
+    has_series = any(function in SERIES for function, *_ in loop.terms)
+    return 3 if len(loop.terms) <= (100 if has_series else 64) else 1
 
 
 class _Assembler:
@@ -137,12 +146,9 @@ class _Assembler:
         extents, operands, (_, reduced) = coalesced(
             frame.features, operands, axes[:kept], axes[kept:]
         )
-        # Several vectors at once hide the latency of a running sum, or of a short body's loop.
         lanes = self.at.stage.lanes
-        vectors = 4 if reduced or len(loop.terms) <= 8 else 2 if len(loop.terms) <= 40 else 1
-        vectors = next(n for n in range(vectors, 0, -1) if self.tile // lanes % n == 0)
-        import os
-        if (V:=os.environ.get('V')) and self.tile // lanes % int(V) == 0 and len(loop.terms)>8: vectors=int(V)
+        most = _vectors_at_once(loop, bool(reduced))
+        vectors = next(n for n in range(most, 0, -1) if self.tile // lanes % n == 0)
         is_tiled = tuple(self.at.is_tiled(read, frame) for read in loop.inputs)
         outputs = tuple((term, combine) for _, term, combine in loop.outputs)
         kernel = Fused(self.tile, lanes * vectors, tuple(loop.terms), is_tiled, outputs, reduced)
@@ -157,38 +163,30 @@ class _Assembler:
         others = [axis for axis in axes if out[axis] != 0 and x[axis] != 0]
         summed = [axis for axis in axes if out[axis] == 0]
         extents, operands, counts = coalesced(frame.features, operands, others, own, summed)
-        return Instruction(
-            products.WeightProduct(ELEMENTS[op.dtype], self.tile, counts[2]), extents, operands
-        )
+        size, estimate = op.dtype.itemsize, self.at.schedule.estimate
+        is_dense = counts[2] == 1 and operands[1].strides[-2:] == (extents[-1] * size, size)
+        streams = is_dense and estimate(*extents[-2:]) * size > self.target.cache_bytes // 4
+        kernel = products.WeightProduct(ELEMENTS[op.dtype], self.tile, counts[2], streams)
+        return Instruction(kernel, extents, operands)
 
     def _row_sums(self, terms: Sequence[Op]) -> list[Instruction]:
         """Products summed over rows, into one accumulator."""
         element, size = ELEMENTS[terms[0].dtype], terms[0].dtype.itemsize
         pairs = [self._outer_operands(op) for op in terms]
-        extents, (out, a, b), summed = pairs[0]
+        extents, (out, *_), summed = pairs[0]
+        tiles = [operand for _, operands, _ in pairs for operand in operands[1:]]
         lanes, n = self.target.lanes(size), len(extents) - summed - 1
         is_wide = (
             isinstance(extents[n], int) and extents[n] % lanes == 0 and extents[n] >= 2 * lanes
         )
-        if len(terms) == 1 and is_wide and out.strides[n] == size:
-            self._panel = self._panel or self.at.scratch(
-                self.tile * self.target.vector_bytes * products.PanelSum.WIDEST
-            )
-            reusing = [i for i in range(n) if b.strides[i] == 0]
-            reusing.sort(key=lambda i: self.at.schedule.estimate(extents[i]))
-            order = [*(i for i in range(len(extents)) if i != n and i not in reusing), *reusing]
-            operands = [
-                o._replace(strides=(*(o.strides[i] for i in order), o.strides[n] * lanes))
-                for o in (out, a, b)
-            ]
-            operands.append(Operand(Register.SCRATCH, self._panel, 0))
-            extents = [*(extents[i] for i in order), extents[n] // lanes]
+        # A panel costs each term a transposition, but all terms share the adding up of lanes.
+        is_tall = len(terms) == 1 or self.at.schedule.estimate(extents[n - 1]) >= 4 * lanes
+        if is_wide and is_tall and out.strides[n] == size:
+            most = 2 * products.PanelSum.MOST_PAIRS
             return [
-                Instruction(
-                    products.PanelSum(element, self.tile, len(reusing) - 1), extents, operands
-                )
+                self._panel_sum(terms[0], extents, n, [out, *tiles[i : i + most]])
+                for i in range(0, len(tiles), most)
             ]
-        tiles = [operand for _, operands, _ in pairs for operand in operands[1:]]
         clears = []
         for tile in dict.fromkeys(tiles):
             moving = [axis for axis, stride in enumerate(tile.strides) if stride != 0]
@@ -200,6 +198,26 @@ class _Assembler:
             *clears,
             Instruction(products.DotSum(element, self.tile, summed), extents, [out, *tiles]),
         ]
+
+    def _panel_sum(
+        self, op: Op, extents: Sequence[Size], n: int, operands: Sequence[Operand]
+    ) -> Instruction:
+        kind, lanes = products.PanelSum, self.target.lanes(op.dtype.itemsize)
+        self._panel = self._panel or self.at.scratch(
+            self.tile * self.target.vector_bytes * kind.WIDEST * kind.MOST_PAIRS
+        )
+        reusing = [i for i in range(n) if operands[2].strides[i] == 0]
+        reusing.sort(key=lambda i: self.at.schedule.estimate(extents[i]))
+        order = [*(i for i in range(len(extents)) if i != n and i not in reusing), *reusing]
+        out, *pairs = (
+            o._replace(strides=(*(o.strides[i] for i in order), o.strides[n] * lanes))
+            for o in operands
+        )
+        return Instruction(
+            kind(ELEMENTS[op.dtype], self.tile, len(reusing) - 1),
+            [*(extents[i] for i in order), extents[n] // lanes],
+            [out, Operand(Register.SCRATCH, self._panel, 0), *pairs],
+        )
 
     def _outer_operands(self, op: Op) -> tuple[list[Size], list[Operand], int]:
         """Loops (others, m, n, summed) and operands (out, a, b), n being the finer axis of out."""

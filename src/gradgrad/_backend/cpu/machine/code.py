@@ -136,6 +136,11 @@ class Reg:
         arguments = [self, self.code.constant(1, Type("i32")), mask, self.code.constant(0, kind)]
         return self.code.call(kind, f"llvm.masked.load.{kind.suffix}.p0", arguments)
 
+    def prefetch(self) -> None:
+        """Start to bring the line at this pointer into the fastest cache. It cannot fault."""
+        flags = [self.code.constant(flag, Type("i32")) for flag in (0, 3, 1)]  # read, keep, data
+        self.code.call(VOID, "llvm.prefetch.p0", [self, *flags])
+
     def store(self, value: "Reg", mask: "Reg | None" = None) -> None:
         if value.type.element == "i1":
             value = value.convert("zext", value.type.of("i8"))

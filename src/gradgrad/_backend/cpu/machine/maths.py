@@ -149,6 +149,13 @@ def cast(x: Reg, to: Type) -> Reg:
     return x.convert("sitofp", to)
 
 
+SERIES: dict[str, Callable[..., Reg]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+}
 FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "add": lambda *terms: reduce(operator.add, terms),
     "mul": lambda *factors: reduce(operator.mul, factors),
@@ -168,10 +175,6 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "abs": _intrinsic("fabs"),
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
-    "exp": _exp,
-    "expm1": _expm1,
-    "tanh": _tanh,
-    "log": _log,
-    "log1p": _log1p,
+    **SERIES,
     **{name: partial(_library, name) for name in (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS)},
 }

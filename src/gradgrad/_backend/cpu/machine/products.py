@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from gradgrad._backend.cpu.machine.code import Int, Reg, Type
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
 from gradgrad._backend.cpu.machine.shuffles import lane_sums, transposed
+from gradgrad._backend.target import CACHE_LINE
 
 
 def _block_height(registers: int, width: int) -> int:
@@ -23,6 +25,7 @@ class WeightProduct(Kernel):
     element: str
     tile: int
     summed: int
+    streams: bool  # w is dense, has k last, and is too large to stay in the cache
 
     def emit(self, call: Arguments) -> None:
         code, number = call.code, Type(self.element)
@@ -33,6 +36,8 @@ class WeightProduct(Kernel):
         def block(cursors: Sequence[Cursor], height: int) -> None:
             def step(at: Sequence[Cursor], *sums: Reg) -> list[Reg]:
                 xs = [at[0].pointer.at(offset).load(vector) for offset in offsets]
+                for ahead in at[2:]:
+                    ahead.pointer.prefetch()
                 before, after = iter(sums), []
                 for i in range(height):
                     weight = at[1].moved(n, i).pointer.load(number).splat(vector.lanes)
@@ -40,7 +45,12 @@ class WeightProduct(Kernel):
                 return after
 
             zeros = [code.constant(0, vector)] * (height * len(offsets))
-            sums = iter(call.nest(range(n + 1, len(call.extents)), cursors[:2], step, zeros))
+            moving = [*cursors[:2]]
+            if self.streams:
+                # The next block of weights is `height` times as long as the row that a loop walks.
+                strides = [stride * height for stride in cursors[1].strides]
+                moving.append(Cursor(cursors[1].moved(n, height).pointer, strides))
+            sums = iter(call.nest(range(n + 1, len(call.extents)), moving, step, zeros))
             for i in range(height):
                 for offset in offsets:
                     cursors[2].moved(n, i).pointer.at(offset).store(next(sums))
@@ -102,8 +112,9 @@ class DotSum(Kernel):
 class PanelSum(Kernel):
     """`out[m, n] += Σ a[m] b[n]` over rows, for wide matrices: b is turned so that lanes are n.
 
-    Operands: out, whose n is contiguous and a whole number of vectors; a; b; room for a panel.
-    Loops: any others, `reusing` more along which b stands still, m, then n in vectors.
+    Operands: out, whose n is contiguous and a whole number of vectors; room for a panel of each
+    b; then each a and b. Loops: any others, `reusing` more along which b stands still, m, then n
+    in vectors.
     """
 
     element: str
@@ -111,56 +122,63 @@ class PanelSum(Kernel):
     reusing: int
 
     WIDEST = 4
+    MOST_PAIRS = 6  # Their panels must stay in the fastest cache.
 
     def emit(self, call: Arguments) -> None:
-        code, number = call.code, Type(self.element)
-        vector, size = (
-            Type(self.element, code.target.lanes(number.itemsize)),
-            code.target.vector_bytes,
-        )
+        code, number, size = call.code, Type(self.element), call.code.target.vector_bytes
+        vector = Type(self.element, code.target.lanes(number.itemsize))
         m, n = len(call.extents) - 2, len(call.extents) - 1
-        rows, room = call.read(Register.ROWS), call.operands[3].pointer
+        rows, room = call.read(Register.ROWS), call.operands[1].pointer
 
-        def turn(b: Cursor, width: int, column: Int, part: Int) -> None:
+        def turn(b: Cursor, panel: Reg, width: int, column: Int, part: Int) -> None:
             start = b.moved(n, column).pointer.at(part * size)
             loaded = [
                 start.at(b.strides[n] // vector.lanes * i).load(vector) for i in range(vector.lanes)
             ]
-            corner = room.at((part * vector.lanes * width + column) * size)
+            corner = panel.at((part * vector.lanes * width + column) * size)
             for i, row in enumerate(transposed(loaded)):
                 corner.at(i * width * size).store(row)
 
-        def block(cursors: Sequence[Cursor], height: int, width: int) -> None:
-            out, a = cursors
-
-            def step(row: Int, *sums: Reg) -> list[Reg]:
-                panel, lefts = room.at(row * (width * size)), a.pointer.at(row * number.itemsize)
-                rights = [panel.at(j * size).load(vector) for j in range(width)]
-                before, after = iter(sums), []
-                for i in range(height):
-                    left = lefts.at(i * a.strides[m]).load(number).splat(vector.lanes)
-                    after += [left.fma(right, next(before)) for right in rights]
-                return after
-
-            sums = iter(code.loop(rows, step, [code.constant(0, vector)] * (height * width)))
-            for i in range(height):
-                for j in range(width):
-                    pointer = out.moved(m, i).moved(n, j).pointer
-                    pointer.store(pointer.load(vector) + next(sums))
-
-        def panel(cursors: Sequence[Cursor], width: int) -> None:
+        def fill(b: Cursor, panel: Reg, width: int) -> None:
             parts = self.tile // vector.lanes
-            code.loop(
-                width, lambda column: code.loop(parts, lambda i: turn(cursors[2], width, column, i))
-            )
+            code.loop(width, lambda j: code.loop(parts, partial(turn, b, panel, width, j)))
+
+        def step(a: Cursor, panel: Reg, width: int, row: Int, *sums: Reg) -> list[Reg]:
+            line, lefts = panel.at(row * (width * size)), a.pointer.at(row * number.itemsize)
+            rights = [line.at(j * size).load(vector) for j in range(width)]
+            before, after = iter(sums), []
+            for i in range(len(sums) // width):
+                left = lefts.at(i * a.strides[m]).load(number).splat(vector.lanes)
+                after += [left.fma(right, next(before)) for right in rights]
+            return after
+
+        def block(panels: Sequence[Reg], width: int, at: Sequence[Cursor], height: int) -> None:
+            places = [
+                at[0].moved(m, i).moved(n, j).pointer for i in range(height) for j in range(width)
+            ]
+            for place in places[:: min(max(CACHE_LINE // size, 1), width)]:
+                place.prefetch()
+            sums = [code.constant(0, vector)] * len(places)
+            for a, panel in zip(at[1:], panels, strict=True):
+                sums = code.loop(rows, partial(step, a, panel, width), sums)
+            for place, total in zip(places, sums, strict=True):
+                place.store(place.load(vector) + total)
+
+        def columns(cursors: Sequence[Cursor], width: int) -> None:
+            out, *pairs = cursors
+            panels = [room.at(i * self.tile * width * size) for i in range(len(pairs) // 2)]
+            for b, panel in zip(pairs[1::2], panels, strict=True):
+                fill(b, panel, width)
             most = _block_height(code.target.registers, width)
             call.nest(
                 range(m - self.reusing, m),
-                cursors[:2],
-                lambda start: call.blocks(m, most, start, lambda at, size: block(at, size, width)),
+                [out, *pairs[::2]],
+                lambda start: call.blocks(m, most, start, partial(block, panels, width)),
             )
 
         widest = self.WIDEST * code.target.registers // 32
         call.nest(
-            range(m - self.reusing), call.operands[:3], lambda at: call.blocks(n, widest, at, panel)
+            range(m - self.reusing),
+            [call.operands[0], *call.operands[2:]],
+            lambda at: call.blocks(n, widest, at, columns),
         )
