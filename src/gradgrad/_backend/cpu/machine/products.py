@@ -102,10 +102,10 @@ class DotSum(Kernel):
                 pointer.store(pointer.load(piece.type) + piece)
 
         def rows(cursors: Sequence[Cursor], height: int) -> None:
-            call.blocks(n, 4, cursors, lambda at, width: block(at, height, width))
+            widest = 4 if code.target.registers == 32 else 3
+            call.blocks(n, widest, cursors, lambda at, width: block(at, height, width))
 
-        most = 4 if code.target.registers == 32 else 2
-        call.nest(range(m), call.operands, lambda at: call.blocks(m, most, at, rows))
+        call.nest(range(m), call.operands, lambda at: call.blocks(m, 4, at, rows))
 
 
 @dataclass(frozen=True)
