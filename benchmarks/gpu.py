@@ -71,7 +71,8 @@ def benchmark_sections(results, titles):
     if steps := [title for title in titles if title not in LOOPS]:
         yield "## Milliseconds for a step"
         yield table(results, steps, lambda entry: f"{entry['ms']:.3g}")
-        yield "## CPU seconds for the first steps, from an empty cache"
+        yield "## CPU seconds for the first steps"
+        yield "Each cache is empty, but gradgrad without graphs finds the kernels made with them."
         yield table(results, steps, lambda entry: f"{entry['first']['cpu']:.0f}")
     if loops := [title for title in titles if title in LOOPS]:
         yield "## Milliseconds for a step of a whole loop, with Adam"
@@ -85,7 +86,7 @@ def benchmark_sections(results, titles):
 
 
 def heats(options, memory):
-    """The workloads and the contenders that share the GPU's memory at one time."""
+    """The workloads and the contenders that share the memory at one time."""
     for group in (STEPS, LOOPS):
         if titles := [title for title in options.columns if title in group]:
             at_once = max(1, memory // _WORKER_BYTES // len(titles))
@@ -108,8 +109,9 @@ def main(arguments=None):
             race = GpuRace(
                 options, lambda news: print(f"{time.monotonic() - began:4.0f} s  {news}")
             )
+            host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             with tempfile.TemporaryDirectory() as caches:
-                for names, titles in heats(options, gpu.total_memory):
+                for names, titles in heats(options, min(gpu.total_memory, host * 2 // 3)):
                     for name, entries in race(names, titles, Path(caches), wait).items():
                         results.setdefault(name, {}).update(entries)
                     (options.out / "results.json").write_text(json.dumps(results, indent=1))

@@ -1,7 +1,8 @@
-"""The race on a GPU. Contenders compile side by side, each from an empty cache, then take turns."""
+"""The race on a GPU. Contenders compile side by side, then take turns."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from threading import Lock
 
@@ -29,6 +30,20 @@ LOOPS = {
     "gradgrad loop, graphs": ("loop", lambda name: "graphs"),
 }
 COLUMNS = STEPS | LOOPS
+# The slowest to compile start first. Last come those that find their kernels in a shared cache.
+_ORDER = ("functional", "gradgrad", "loop", "eager")
+_SHARING = ("graphs", "no graphs")
+
+
+def jobs(names, titles):
+    """Workload, title, builder and form, in the order in which they start."""
+    found = [
+        (name, title, COLUMNS[title][0], form)
+        for title in titles
+        for name in names
+        if (form := COLUMNS[title][1](name)) is not None
+    ]
+    return sorted(found, key=lambda job: (job[3] == "no graphs", _ORDER.index(job[2])))
 
 
 class GpuRace(Race):
@@ -45,17 +60,14 @@ class GpuRace(Race):
         with ExitStack() as stack, ThreadPoolExecutor(self.options.jobs) as pool:
             right = {name: pool.submit(self._reference, name) for name in names}
             pending = {name: [] for name in names}
-            # The slowest to compile start first.
-            for title in reversed(titles):
-                builder, form_of = COLUMNS[title]
-                for name in names:
-                    if (form := form_of(name)) is not None:
-                        entry = results[name][title] = {}
-                        # A loop finds the kernels that the step of the same form has compiled.
-                        cache = caches / name / (form.replace(" ", "-") or builder)
-                        job = f"benchmarks.gpu_steps:{builder}", name, form, cache
-                        ready = pool.submit(self._ready, stack, job, entry, right[name])
-                        pending[name].append((entry, ready))
+            users = defaultdict(list)
+            for name, title, builder, form in jobs(names, titles):
+                entry = results[name][title] = {}
+                cache = caches / name / ("shared" if form in _SHARING else f"{builder}-{form}")
+                job = f"benchmarks.gpu_steps:{builder}", name, form, cache
+                ready = pool.submit(self._ready, stack, job, entry, right[name], [*users[cache]])
+                users[cache].append(ready)
+                pending[name].append((entry, ready))
             running = [
                 [(entry, ready.result()) for entry, ready in entries if ready.result()]
                 for entries in pending.values()
@@ -70,7 +82,8 @@ class GpuRace(Race):
         with self.worker() as process:
             return process.call(gpu_steps.float64_gradients, name)
 
-    def _ready(self, stack, job, entry, right):
+    def _ready(self, stack, job, entry, right, earlier):
+        wait(earlier)
         process = stack.enter_context(self.worker())
         try:
             gradients, entry["first"] = process.call(worker.prepare, *job)

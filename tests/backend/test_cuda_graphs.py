@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import gradgrad as gg
@@ -228,6 +229,51 @@ def test_a_block_has_no_graph_that_keeps_much_memory(cuda, replays, monkeypatch,
         monkeypatch.setattr(cuda_graphs, "_allocated_so_far", partial(next, count(step=1000)))
     assert "no CUDA graph, as it might keep" in trained_in_a_block(cuda)
     assert not replays
+
+
+def test_a_block_has_graphs_beside_a_loader_that_pins_memory(cuda, replays, without_inductor):
+    if mock.is_installed():
+        pytest.skip("needs pinned memory")
+    points = torch.randn(2000, 2, dtype=torch.float64)
+
+    def trained(block):
+        torch.manual_seed(0)
+        model = tanh_network(2, 5, 1, device=cuda)
+        optimizer, losses = torch.optim.Adam(model.parameters()), []
+        with block:
+            for x in DataLoader(points, 48, num_workers=2, prefetch_factor=8, pin_memory=True):
+                optimizer.zero_grad()
+                (loss := penalty(model, x.to(cuda, non_blocking=True))).backward()
+                optimizer.step()
+                losses.append(loss.detach())
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(trained(gg.compiling()), trained(gg.higher_order()))
+    assert len(replays) >= 30
+
+
+def test_a_graph_made_with_tf32_does_not_outlast_the_switch(cuda, monkeypatch, without_inductor):
+    compiled, x = graphed(lambda x: x @ x.sin()), torch.rand(256, 256, device=cuda)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        for _ in range(5):
+            compiled(x)
+    for _ in range(5):
+        torch.testing.assert_close(compiled(x), x @ x.sin())
+
+
+def test_each_stream_has_a_graph_of_its_own(cuda, batches, replays, without_inductor):
+    if mock.is_installed():
+        pytest.skip("needs real streams")
+    compiled, found = graphed(lambda x: (x @ x.sin()).tanh() @ x), []
+    xs, streams = [x for (x,) in batches(300, 300, count=40)], [torch.cuda.Stream() for _ in "ab"]
+    torch.cuda.synchronize()
+    for i, x in enumerate(xs):
+        with torch.cuda.stream(streams[i % 2]):
+            found.append(compiled(x))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, [(x @ x.sin()).tanh() @ x for x in xs])
+    assert len(set(replays)) == 2
 
 
 def test_inside_the_callers_own_capture(cuda, batches):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_race
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
@@ -16,3 +16,9 @@ def test_a_failure_is_shown_with_its_reason():
     report = "\n".join(gpu.benchmark_sections({"burgers": entries}, ["eager", "peer", "absent"]))
     assert "| burgers | 12.3 | none |  |" in report
     assert "- burgers, peer: over 9 s" in report
+
+
+def test_a_step_without_graphs_starts_after_the_one_whose_kernels_it_finds():
+    titles = [title for _, title, *_ in gpu_race.jobs(["maml"], gpu_race.STEPS)]
+    assert titles[:2] == ["torch.compile + func", "gradgrad, graphs"]
+    assert titles[-1] == "gradgrad"
