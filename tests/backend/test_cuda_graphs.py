@@ -252,12 +252,14 @@ def test_a_block_has_graphs_beside_a_loader_that_pins_memory(cuda, replays, with
     assert len(replays) >= 30
 
 
-def test_a_graph_made_with_tf32_does_not_outlast_the_switch(cuda, monkeypatch, without_inductor):
+def test_a_graph_made_with_tf32_does_not_outlast_the_switch(cuda, without_inductor):
     compiled, x = graphed(lambda x: x @ x.sin()), torch.rand(256, 256, device=cuda)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
         for _ in range(5):
             compiled(x)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     for _ in range(5):
         torch.testing.assert_close(compiled(x), x @ x.sin())
 
