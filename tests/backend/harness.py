@@ -87,7 +87,7 @@ class Compiled:
         for got, want in zip(self(), self.eager(), strict=True):
             tolerance = 0.0
             if want.is_floating_point() and want.numel():
-                scale = want.detach().nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
+                scale = want.detach().nan_to_num(0, 0, 0).abs().max().item()
                 tolerance = {torch.float32: 3e-5, torch.float64: 1e-11}[want.dtype] * scale
             torch.testing.assert_close(got, want.detach(), rtol=0, atol=tolerance, equal_nan=True)
         return self
