@@ -20,10 +20,11 @@ def deep(layers):
     return planned(fn, torch.randn(300, 16))
 
 
-def test_more_layers_need_no_more_kernels_and_no_more_scratch():
+def test_more_layers_need_no_more_kernels_and_no_more_tiles():
     (_, few), (compiled, many) = deep(4), deep(12)
     assert set(many.kernels) == set(few.kernels)
-    assert many.bind(compiled.sizes).worker_bytes == few.bind(compiled.sizes).worker_bytes
+    more = many.bind(compiled.sizes).worker_bytes - few.bind(compiled.sizes).worker_bytes
+    assert more <= 8 * 8  # The addresses of eight more weights.
 
 
 def test_rows_that_stay_in_their_tile_take_no_memory():
