@@ -17,6 +17,7 @@ class Report:
     def __init__(self) -> None:
         self.steps = self.compiled = self.warming = self.small = 0
         self.obstacles: Counter[str] = Counter()
+        self.accounts: Counter[str] = Counter()  # Of the programs whose derivatives were rewritten.
         self.refusal: Untraceable | None = None  # The first that left tensor work uncompiled.
         self.programs: list[tuple[Program, tuple[int, ...]]] = []  # Of the last step that had any.
 
@@ -31,11 +32,13 @@ class Report:
     def sharing(self, outer: "Report") -> Iterator[None]:
         """For a block inside another: all that the outer one comes to meanwhile counts here too."""
         counts, obstacles = [getattr(outer, name) for name in _COUNTS], outer.obstacles.copy()
+        accounts = outer.accounts.copy()
         try:
             yield
         finally:
             if outer is not self:
                 self.obstacles += outer.obstacles - obstacles
+                self.accounts += outer.accounts - accounts
                 self.programs = outer.programs
                 for name, before in zip(_COUNTS, counts, strict=True):
                     setattr(self, name, getattr(self, name) + getattr(outer, name) - before)
@@ -65,4 +68,4 @@ class Report:
         plans = [program.explain(sizes) for program, sizes in self.programs]
         headings = (line.strip(" :") for plan in plans for line in plan.splitlines())
         graphs = dict.fromkeys(f"A program has {h}." for h in headings if "CUDA graph" in h)
-        return "\n".join([*lines, *self.obstacle_lines(), *graphs])
+        return "\n".join([*lines, *self.accounts, *self.obstacle_lines(), *graphs])
