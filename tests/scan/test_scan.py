@@ -1,4 +1,6 @@
+import queue
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -145,6 +147,72 @@ def test_python_effects_are_refused(recompute):
     ):
         with pytest.raises(gg.errors.DerivativeError, match=f"pure step.*{name}"):
             gg.scan(step, torch.ones(2, requires_grad=True), length=2, recompute=recompute)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def called_by_a_function(f):
+    return lambda x: f(x)
+
+
+def held_by_a_namespace(f):
+    box = SimpleNamespace(held={"f": [f]})
+    return lambda x: box.held["f"][0](x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("depth", [0, 1, 12])
+@pytest.mark.parametrize("bury", [nn.Sequential, called_by_a_function, held_by_a_namespace])
+def test_an_effect_is_refused_however_deep_it_lies(bury, depth, compiled):
+    f = Counting()
+    for _ in range(depth):
+        f = bury(f)
+
+    def loss(x):
+        return gg.scan(lambda c, _: (f(c), None), x, length=3)[0].sum()
+
+    with pytest.raises(gg.errors.DerivativeError, match=r"pure step.*\.calls`"):
+        (gg.compile(loss) if compiled else loss)(torch.ones(2, requires_grad=True))
+
+
+def test_an_effect_of_a_method_on_its_class_is_refused():
+    class Tally:
+        total = 0
+
+        def __call__(self, c, _):
+            Tally.total += 1
+            return c, None
+
+    with pytest.raises(gg.errors.DerivativeError, match=r"changes `Tally\.total`"):
+        gg.scan(Tally(), torch.ones(2), length=2)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_effect_that_is_not_judged_happens_at_every_step(compiled):
+    numbers, own = queue.Queue(), Counting()
+    own._calls = 0
+    for number in (2, 3, 4):
+        numbers.put(number)
+
+    def private(c, _):
+        own._calls += 1
+        return c * own._calls, None
+
+    for step, slope in ((lambda c, _: (c * numbers.get(), None), 24), (private, 6)):
+
+        def loss(x, step=step):
+            return gg.scan(step, x, length=3)[0].sum()
+
+        x = torch.ones(1, requires_grad=True)
+        assert torch.autograd.grad((gg.compile(loss) if compiled else loss)(x), x) == (slope,)
 
 
 @both_forms

@@ -33,6 +33,11 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
 
 
+def is_own_file(file: str) -> bool:
+    """Whether `file` is the user's, and no part of an installed package either."""
+    return is_user_file(file) and "site-packages" not in file and "dist-packages" not in file
+
+
 def running_frames() -> Iterator[FrameType]:
     """The stack, from the frame that iterates over it outwards."""
     frame: FrameType | None = sys._getframe(1)

@@ -8,21 +8,21 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradgrad._effects.reachable import MOST_ITEMS, SCALARS, is_own_class, reachable
 from gradgrad._effects.writes import OuterWrites
 from gradgrad._ir.location import is_user_file, user_location
 from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."
-# How far the check looks, since every eager call pays for it.
-_DEPTH, _WIDTH = 3, 64
+_HOLDERS = (nn.Module, list, tuple, dict, SimpleNamespace, MethodType, partial, type)
 _AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used in an in-place")
 
 
@@ -43,15 +43,15 @@ def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
 
 @contextmanager
 def refusing_python_effects(step: Callable[..., Any]) -> Iterator[None]:
-    """Effects that lie deeper than this looks are no error: they make the scan a Python loop."""
+    """An effect that this does not judge is no error: it makes the scan a Python loop."""
     before = _state(step)
     yield
     after = _state(step)
-    for name in before.keys() & after.keys():
-        if before[name] != after[name]:
+    for (holder, name), (summary, _) in before.items():
+        if after.get((holder, name), (summary,))[0] != summary:
             raise DerivativeError(
                 f"scan at {user_location()} needs a pure step, but this one changes {name}. "
-                + (_CURE if "random" not in name else "Draw with torch, or pass the draws as xs.")
+                + (_CURE if holder else "Draw with torch, or pass the draws as xs.")
             )
 
 
@@ -63,56 +63,38 @@ def _refuse_write(writer: str) -> NoReturn:
     )
 
 
-def _state(step: Callable[..., Any]) -> dict[str, object]:
-    """A summary of each variable that `step` can reach, which changes when the variable does."""
-    state: dict[str, object] = dict(_generators())
-    seen: set[int] = set()
+def _state(step: Callable[..., Any]) -> dict[tuple[int, str], tuple[object, Any]]:
+    """For each variable that `step` can reach, a summary that changes when the variable does.
 
-    def visit(name: str, thing: Any, depth: int) -> None:
-        if thing is None or isinstance(thing, int | float | complex | str):
-            state[f"`{name}`"] = repr(thing)
+    Beside it is what holds the variable, so that the `id` in the key stays that holder's.
+    """
+    state: dict[tuple[int, str], tuple[object, Any]] = {
+        (0, name): (summary, None) for name, summary in _generators()
+    }
+    for holder, name, thing in reachable([("step", step)], _is_judged):
+        if "._" in name:
+            continue  # A private attribute is as likely to be a cache.
+        if isinstance(thing, SCALARS):
+            summary: object = repr(thing)
         elif isinstance(thing, list | set):
-            state[f"`{name}`"] = len(thing), [*map(id, islice(thing, _WIDTH))]
-        elif isinstance(thing, Tensor):
-            # Modules set derived weights as attributes on every call, and that is harmless.
-            if "." not in name:
-                state[f"`{name}`"] = id(thing)
-        elif depth and id(thing) not in seen:
-            seen.add(id(thing))
-            for part_name, part in _parts(name, thing):
-                visit(part_name, part, depth - 1)
-
-    visit("step", step, _DEPTH)
+            summary = len(thing), [*map(id, islice(thing, MOST_ITEMS))]
+        # Modules set derived weights as attributes on every call, and that is harmless.
+        elif isinstance(thing, Tensor) and "." not in name:
+            summary = id(thing)
+        else:
+            continue
+        state[id(holder), f"`{name}`"] = summary, holder
     return state
+
+
+def _is_judged(thing: Any) -> bool:
+    """A library's object may keep counts of its own, or be changed by another thread."""
+    if isinstance(thing, FunctionType):
+        return is_user_file(thing.__code__.co_filename)
+    return isinstance(thing, _HOLDERS) or is_own_class(type(thing))
 
 
 def _generators() -> Iterator[tuple[str, object]]:
     yield "the state of Python's random", random.getstate()
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         yield "the state of numpy.random", pickle.dumps(numpy_random.get_state(legacy=False))
-
-
-def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, partial):
-        yield from _parts(name, thing.func)
-        yield from ((f"{name}.args[{index}]", item) for index, item in enumerate(thing.args))
-        yield from thing.keywords.items()
-    elif isinstance(thing, MethodType):
-        yield "self", thing.__self__
-        yield from _parts(name, thing.__func__)
-    elif isinstance(thing, FunctionType):
-        code, names = thing.__code__, thing.__globals__
-        if is_user_file(code.co_filename):
-            for variable, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
-                with suppress(ValueError):  # not assigned yet
-                    yield variable, cell.cell_contents
-            yield from ((used, names[used]) for used in code.co_names if used in names)
-    elif isinstance(thing, dict):
-        yield from (
-            (f"{name}[{key!r}]", item)
-            for key, item in islice(thing.items(), _WIDTH)
-            if type(key) is str
-        )
-    elif not isinstance(thing, ModuleType | type):
-        attributes = getattr(thing, "__dict__", {}).items()
-        yield from ((f"{name}.{key}", item) for key, item in attributes if key[:1] != "_")

@@ -13,7 +13,7 @@ from torch import nn
 
 from gradgrad._diagnose.watch.record import Call
 from gradgrad._effects.watchers import around_module_calls
-from gradgrad._ir.location import Location, is_user_file, running_frames, user_location
+from gradgrad._ir.location import Location, is_own_file, is_user_file, running_frames, user_location
 from gradgrad._torch.functorch import inside_custom_function
 
 
@@ -87,13 +87,9 @@ def definition(fn: Any) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno)
 
 
-def _is_installed(file: str) -> bool:
-    return "-packages" in file
-
-
 def _own_line() -> Location | None:
     for frame in running_frames():
-        if is_user_file(file := frame.f_code.co_filename) and not _is_installed(file):
+        if is_own_file(file := frame.f_code.co_filename):
             return Location(file, frame.f_lineno)
     return None
 
