@@ -35,7 +35,7 @@ def is_user_file(file: str) -> bool:
 
 def is_own_file(file: str) -> bool:
     """Whether `file` is the user's, and no part of an installed package either."""
-    return is_user_file(file) and "site-packages" not in file and "dist-packages" not in file
+    return is_user_file(file) and "-packages" not in file
 
 
 def running_frames() -> Iterator[FrameType]:

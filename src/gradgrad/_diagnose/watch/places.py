@@ -34,7 +34,7 @@ class Places:
                 self._applying = frame, call
             return self._applying[1]
         self.last = Call(name, user_location(), tuple(self._modules), func)
-        if _is_installed(self.last.location.file):
+        if not is_own_file(self.last.location.file):
             self.last.entry = _own_line()
         return self.last
 
