@@ -20,7 +20,7 @@ def traced(fn, count=1):
 
 
 def run(stage, *inputs):
-    return Replay(stage.graph([*stage.results, *stage.draws()]))(inputs, ())
+    return Replay(stage.graph(stage.results))(inputs, ())
 
 
 def test_each_derivative_is_traced_without_calling_the_function_again():
@@ -48,14 +48,6 @@ def test_an_input_that_is_not_reached_has_no_gradient():
     gradient, reached = stage.derivative([0], [0, 1], again=False, unit=True)
     assert reached == [1]
     assert [g.tolist() for g in run(gradient, X, -X)] == [X.tolist()]
-
-
-def test_a_derivative_takes_the_draws_of_its_function_as_inputs():
-    stage = traced(lambda x: x * torch.rand_like(x))
-    gradient, _ = stage.derivative([0], [0], again=False, unit=True)
-    y, noise = run(stage, X)
-    assert torch.equal(y, X * noise)
-    assert torch.equal(run(gradient, X, noise)[0], noise)
 
 
 def test_a_backward_pass_may_not_read_a_new_tensor():

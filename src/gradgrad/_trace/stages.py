@@ -37,7 +37,7 @@ def _resumed(recorder: Recorder) -> Iterator[None]:
 class Stage:
     """`inputs` has the traced tensor, if there is one, that stands for each of `values`.
 
-    A random draw is an extra result of the stage that makes it, and an input of its derivatives.
+    A derivative's graph computes the function again, so the function must make no random draw.
     """
 
     recorder: Recorder
@@ -46,9 +46,6 @@ class Stage:
     outputs: Sequence[Tensor | None]
     results: list[Value]
     effects: list[Node]
-
-    def draws(self) -> list[Value]:
-        return [value for node in self.effects for value in node.results if value]
 
     def graph(self, results: Sequence[Value], effects: Sequence[Node] = ()) -> Graph:
         return self.recorder.tape.graph(self.values, results, [*self.effects, *effects])
@@ -70,7 +67,7 @@ class Stage:
                 for y in outputs
             ]
             given = [] if unit else [seed.requires_grad_(again) for seed in seeds]
-            values = [*self.values, *self.draws(), *map(recorder.value_of, given)]
+            values = [*self.values, *map(recorder.value_of, given)]
             targets = [t for i in wanted if (t := self.inputs[i]) is not None]
             gradients = targets and torch.autograd.grad(
                 outputs, targets, seeds, retain_graph=True, create_graph=again, allow_unused=True
@@ -78,6 +75,6 @@ class Stage:
             reached = [i for i, g in zip(wanted, gradients, strict=True) if g is not None]
             found = [g for g in gradients if g is not None]
             results = [recorder.value_of(g) for g in found]
-        inputs = [*self.inputs, *(None for _ in self.draws()), *given]
+        inputs = [*self.inputs, *given]
         stage = Stage(recorder, inputs, values, found, results, recorder.effects[start:])
         return stage, reached
