@@ -5,7 +5,7 @@ from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.tracing import recordable
 from gradgrad._trace.calls import CallMode
 from gradgrad._trace.recorder import Recorder
-from gradgrad._trace.stages import Stage
+from gradgrad._trace.stages import TracedStage
 
 
 def stand_in(recorder, tensor, dynamic):
@@ -37,7 +37,7 @@ def whole_graph(fn, *args, dynamic=True):
     results = [recorder.value_of(y) for y in outputs]
     inputs = [*stand_ins, *recorder.captured.values()]
     values += recorder.captured
-    stage = Stage(recorder, [*inputs], values, outputs, results, recorder.effects[:])
+    stage = TracedStage(recorder, [*inputs], values, outputs, results, recorder.effects[:])
     if outputs[0].requires_grad and outputs[0].numel() == 1:
         wanted = [i for i, x in enumerate(inputs) if x.requires_grad]
         results = results + stage.derivative([0], wanted, again=False, unit=True)[0].results

@@ -5,7 +5,7 @@ from gradgrad._backend.replay import Replay
 from gradgrad._torch.tracing import recordable
 from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.stages import Stage
+from gradgrad._trace.stages import TracedStage
 
 X = torch.tensor([0.5, -1.0, 2.0, 3.0], dtype=torch.float64)
 
@@ -16,7 +16,7 @@ def traced(fn, count=1):
     values = [*map(recorder.value_of, xs)]
     with recordable(), recorder:
         y = fn(*xs)
-    return Stage(recorder, xs, values, [y], [recorder.value_of(y)], recorder.effects[:])
+    return TracedStage(recorder, xs, values, [y], [recorder.value_of(y)], recorder.effects[:])
 
 
 def run(stage, *inputs):

@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 _NOTE = "gradgrad"
 
 
-class Fault(NamedTuple):
+class KnownError(NamedTuple):
     """One of PyTorch's errors. `{what}` stands for the operator that its message names."""
 
     pattern: str
@@ -40,7 +40,7 @@ class Fault(NamedTuple):
     cure: str
 
 
-FREED = Fault(
+FREED = KnownError(
     r"backward through the graph a second time",
     StaleGraphError,
     "An earlier backward pass has freed this graph.",
@@ -51,7 +51,7 @@ FREED = Fault(
     "To use one graph for two losses, add them and call `backward()` once, or give the first "
     "pass `retain_graph=True` or `create_graph=True`.",
 )
-CHANGED = Fault(
+CHANGED = KnownError(
     r"modified by an inplace operation",
     StaleGraphError,
     "A tensor that this graph saved has since been changed in place: a parameter by "
@@ -59,7 +59,7 @@ CHANGED = Fault(
     "Take the derivative again after each step, and call `backward()` before the next. "
     "`retain_graph=True` does not help. For other tensors, write `y = y + z` for `y += z`.",
 )
-UNUSED = Fault(
+UNUSED = KnownError(
     r"appears to not have been used in the graph",
     DerivativeError,
     "The output was not computed from the tensor that it is differentiated by.",
@@ -73,7 +73,7 @@ LATE_SLICE = UNUSED._replace(
     "    u_x = torch.autograd.grad(u.sum(), xt, create_graph=True)[0][:, :1]\n"
     'or name the columns: `gg.partials(model, "x t -> u", "u_x")(xt)`.',
 )
-NO_GRAPH = Fault(
+NO_GRAPH = KnownError(
     r"element \d+ of tensors does not require grad",
     DerivativeError,
     "The tensor being differentiated has no graph. It is a derivative taken without "
@@ -81,13 +81,13 @@ NO_GRAPH = Fault(
     "Give the earlier derivative `create_graph=True`. Or use `gg.grad(f)(x)`, which works in "
     "every grad mode and gives zeros for a constant.",
 )
-NOT_TRACKED = Fault(
+NOT_TRACKED = KnownError(
     r"differentiated Tensor.* does not require grad",
     DerivativeError,
     "The tensor that the derivative is by does not require grad.",
     "Write `x = x.detach().requires_grad_()` before the forward pass, or use `gg.grad(f)(x)`.",
 )
-NO_RULE = Fault(
+NO_RULE = KnownError(
     r"derivative for '?(?P<what>[\w:. ]+?)'? (?:with .*)?is not implemented",
     NotDifferentiableError,
     "PyTorch has no derivative for `{what}`.",
@@ -113,21 +113,21 @@ ONCE = NO_RULE._replace(
     pattern=r"differentiate twice a function that was marked with @once_differentiable",
     cause="A custom Function marked `once_differentiable` is differentiated twice.",
 )
-NUMPY = Fault(
+NUMPY = KnownError(
     r"Can't call numpy\(\) on Tensor that requires grad",
     NotDifferentiableError,
     "No derivative can follow a tensor into NumPy.",
     "Write the step in torch operations. Use `.detach().numpy()` only for values that the loss "
     "should treat as constants.",
 )
-OLD_STYLE = Fault(
+OLD_STYLE = KnownError(
     r"autograd.Function with functorch transforms",
     DerivativeError,
     "Under `torch.func`, a custom Function without `setup_context` is called through an alias of "
     "its `apply`, where gradgrad cannot adapt it.",
     "Write `MyFunction.apply(x)` at the call, or `alias = lambda x: MyFunction.apply(x)`.",
 )
-SPARSE = Fault(
+SPARSE = KnownError(
     r"Sparse (?P<what>[CB]S[RC]) tensors do not have (strides|is_contiguous)",
     DerivativeError,
     "`torch.func` cannot take a {what} tensor here.",
@@ -160,7 +160,7 @@ class Origin(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    fault: Fault
+    fault: KnownError
     operator: str
     origin: Origin | None
 
@@ -199,7 +199,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Translation:
+class ErrorTranslation:
     """Inside this block, graph errors are ours, and derivatives get their notes."""
 
     def __enter__(self) -> None:
@@ -269,7 +269,7 @@ def _note_freed(roots: Sequence[Any]) -> None:
             engine.notes_of(node).setdefault(_NOTE, origin)
 
 
-def _origin(fault: Fault, nodes: list[Node]) -> Origin | None:
+def _origin(fault: KnownError, nodes: list[Node]) -> Origin | None:
     """The derivative that the fault can best be traced to. `nodes` has the nearest first."""
     noted = [node for node in nodes if _NOTE in engine.notes_of(node)]
     if noted and fault.error is StaleGraphError:

@@ -17,7 +17,7 @@ from torch.autograd.function import FunctionCtx
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.refusal import refusing
-from gradgrad._autodiff.tape import LostError, Replay, Tape, cut_off, varying
+from gradgrad._autodiff.tape import LostError, MethodTape, Recomputation, cut_off, varying
 from gradgrad._ir.location import Location, user_location
 from gradgrad._torch.functions import forward_mode_enabled
 from gradgrad._torch.interception import in_forward_mode, primal
@@ -42,7 +42,7 @@ class _Output(NamedTuple):
     moves: bool
 
 
-class Call(NamedTuple):
+class Application(NamedTuple):
     """What is known of one application of a Function. Its context holds this."""
 
     function: Any
@@ -110,18 +110,18 @@ def fill(ctx: Any, contents: dict[str, Any]) -> None:
 @lru_cache(maxsize=256)
 def guarded(function: Any) -> Any:
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        with Tape() as tape:
+        with MethodTape() as tape:
             output = function.forward(ctx, *args, **kwargs)
-        settle(ctx, function, Replay(tape, [(x, x) for x in tensors_in(args)]), args, output)
+        settle(ctx, function, Recomputation(tape, [(x, x) for x in tensors_in(args)]), args, output)
         return output
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         draft = Draft(ctx.needs_input_grad)
-        with Tape() as tape:
+        with MethodTape() as tape:
             function.setup_context(draft, inputs, output)
         # An output has no graph yet, so what is computed from it here cannot be given one.
         pairs = [(y, None) for y in tensors_in(output)] + [(x, x) for x in tensors_in(inputs)]
-        settle(draft, function, Replay(tape, pairs), inputs, output)
+        settle(draft, function, Recomputation(tape, pairs), inputs, output)
         fill(ctx, held(draft))
 
     first = forward if is_old_style(function) else setup_context
@@ -130,9 +130,9 @@ def guarded(function: Any) -> Any:
     return type(function)(function.__name__, (function,), {**members, "__module__": __name__})
 
 
-def settle(ctx: Any, function: Any, replay: Replay, args: Any, output: Any) -> None:
+def settle(ctx: Any, function: Any, replay: Recomputation, args: Any, output: Any) -> None:
     """Make the context of a finished `forward` ready for `backward` and `jvp` below."""
-    call = Call(function, user_location())
+    call = Application(function, user_location())
     constant = {id(y) for y in getattr(ctx, "non_differentiable", None) or ()}
     if (inputs := varying(args)) and (any(ctx.needs_input_grad) or in_forward_mode()):
         differentiable = {id(y) for y in tensors_in(output)} - constant
@@ -153,7 +153,7 @@ def settle(ctx: Any, function: Any, replay: Replay, args: Any, output: Any) -> N
     ctx.gradgrad_call = call
 
 
-def _give_graphs(ctx: Any, replay: Replay, args: Any, keep: set[int]) -> bool:
+def _give_graphs(ctx: Any, replay: Recomputation, args: Any, keep: set[int]) -> bool:
     """Swap the tensors in `ctx` for ones with a graph. False if something there is left without."""
     given = {id(leaf) for leaf in tree_leaves(args)}
     complete = True
@@ -206,9 +206,9 @@ class _Reader(ContextView):
 
 def _watched(method: Callable[..., Any], ctx: Any, flowing: Sequence[Any]) -> Any:
     """`method(ctx, *flowing)`, with a refusal on each result that has lost a part of its graph."""
-    call: Call = ctx.gradgrad_call
+    call: Application = ctx.gradgrad_call
     incoming, read = tensors_in(flowing), list[Tensor]()
-    with higher_order(), Tape() as tape:
+    with higher_order(), MethodTape() as tape:
         output = method(_Reader(ctx, _read=read), *flowing)
     results = output if isinstance(output, tuple | list) else (output,)
     missing = cut_off(tape, [*incoming, *read], incoming, results)
@@ -230,7 +230,7 @@ def backward(ctx: Any, *cotangents: Any) -> Any:
 
 
 def jvp(ctx: Any, *tangents: Any) -> Any:
-    call: Call = ctx.gradgrad_call
+    call: Application = ctx.gradgrad_call
     # PyTorch turns forward mode off here, for the outer levels too, and so drops their tangents.
     # Only the tangents of this level must stay out.
     with forward_mode_enabled(True):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gradgrad._autodiff.graph_errors import engine_lease
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.refusal import refusing
-from gradgrad._autodiff.tape import Step, Tape, cut_off, varying
+from gradgrad._autodiff.tape import MethodTape, TapeEntry, cut_off, varying
 from gradgrad._ir.location import Location, user_location
 from gradgrad._torch.hooks import roots_of_running_pass
 from gradgrad._torch.interception import in_forward_mode
@@ -87,7 +87,7 @@ class GuardedHook:
     def _watched(self, gradients: tuple[Any, ...]) -> Any:
         incoming = tensors_in(gradients)
         versions = list(map(version, incoming))
-        with higher_order(), Tape() as tape:
+        with higher_order(), MethodTape() as tape:
             output = self._hook(*gradients)
         result = gradients[0] if output is None else output
         copies = {id(s.results[0]): s.reads[0] for s in tape.steps if _is_copy(s)}
@@ -112,7 +112,7 @@ class GuardedHook:
         )
 
 
-def _is_copy(step: Step) -> bool:
+def _is_copy(step: TapeEntry) -> bool:
     return step.name in _COPIES and bool(step.results and step.reads)
 
 
@@ -120,7 +120,7 @@ def _are(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     return list(map(id, these)) == list(map(id, those))
 
 
-def _stays_in_graph(tape: Tape, incoming: list[Tensor], results: list[Tensor]) -> bool:
+def _stays_in_graph(tape: MethodTape, incoming: list[Tensor], results: list[Tensor]) -> bool:
     """Whether `results` come from the gradients, from numbers and from weights alone.
 
     Any other tensor may be a solver's state, which moves with the input and has no graph to say so.

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.composites import hides_twins, opened
-from gradgrad._autodiff.graph_errors import Translation
+from gradgrad._autodiff.graph_errors import ErrorTranslation
 from gradgrad._autodiff.patches import patched
 from gradgrad._autodiff.registry import ADAPTED, ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
 from gradgrad._autodiff.reverse import is_pushing_forward
@@ -125,7 +125,7 @@ def higher_order() -> Iterator[None]:
     Blocks nest, and `backward()` may be called after the block has ended.
     """
     modes = function_modes()
-    with Translation():
+    with ErrorTranslation():
         if modes and isinstance(modes[-1], TwinMode):
             yield
         else:
@@ -136,7 +136,7 @@ def higher_order() -> Iterator[None]:
 @contextmanager
 def higher_order_as(mode: TwinMode, more_patches: AbstractContextManager[Any]) -> Iterator[None]:
     """The same, for a mode that does more. Its patches wrap those of the twins."""
-    with Translation(), one_block(), patched(), more_patches, mode:
+    with ErrorTranslation(), one_block(), patched(), more_patches, mode:
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-class Call:
+class OutermostCall:
     """The outermost call of an operator or compiled function.
 
     It may evaluate a module any number of times, with gradients on, and not alike on every rank.
@@ -23,7 +23,7 @@ class Call:
 
 class _Scope(threading.local):
     blocks = 0  # How many `higher_order()` blocks are open.
-    call: Call | None = None
+    call: OutermostCall | None = None
     eager = 0  # While this is positive, no call is noted.
 
 
@@ -58,14 +58,14 @@ def eagerly() -> Iterator[None]:
 
 
 @contextmanager
-def one_call(*, alone: bool = False) -> Iterator[Call]:
+def one_call(*, alone: bool = False) -> Iterator[OutermostCall]:
     """With `alone`, it is no part of a call that is already running."""
     outer = scope.call
     if outer is not None and not alone:
         yield outer
         return
     try:
-        call = scope.call = Call()
+        call = scope.call = OutermostCall()
         with call.at_end:
             yield call
     finally:

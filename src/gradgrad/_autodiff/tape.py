@@ -39,7 +39,7 @@ _UNREPEATABLE = {
 }
 
 
-class Step(NamedTuple):
+class TapeEntry(NamedTuple):
     name: str
     func: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -69,10 +69,10 @@ def _tracked(tensors: Iterable[Tensor]) -> bool:
     return any(layer.requires_grad for tensor in tensors for layer in live_layers(tensor))
 
 
-class Tape(TorchFunctionMode):
+class MethodTape(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[TapeEntry] = []
         self.paused = False
 
     def __torch_function__(
@@ -100,14 +100,16 @@ class Tape(TorchFunctionMode):
         if results or written or name in _ESCAPES:
             reads = _inexact((args, kwargs))
             recorded = not _tracked(reads) or (torch.is_grad_enabled() and _tracked(results))
-            self.steps.append(Step(name, func, (args, kwargs), reads, results, written, recorded))
+            self.steps.append(
+                TapeEntry(name, func, (args, kwargs), reads, results, written, recorded)
+            )
 
 
 def as_one_step(
     run: Callable[[], Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
 ) -> Any:
     """`run()`, which stands for `func(*args, **kwargs)` and answers for its own derivative."""
-    tapes = [mode for mode in function_modes() if isinstance(mode, Tape) and not mode.paused]
+    tapes = [mode for mode in function_modes() if isinstance(mode, MethodTape) and not mode.paused]
     for tape in tapes:
         tape.paused = True
     try:
@@ -136,25 +138,27 @@ class _Marks:
     def among(self, tensors: Iterable[Tensor]) -> bool:
         return any(t in self for t in tensors)
 
-    def add(self, step: Step, aliases: dict[int, Tensor]) -> None:
+    def add(self, step: TapeEntry, aliases: dict[int, Tensor]) -> None:
         self._tensors.update(map(id, step.results))
         for tensor in map(base_of, step.written):
             self._memory.update((id(tensor), id(aliases.get(id(tensor), tensor))))
 
 
-def _aliases(steps: Sequence[Step]) -> dict[int, Tensor]:
+def _aliases(steps: Sequence[TapeEntry]) -> dict[int, Tensor]:
     """The memory behind each detached tensor, which is no view of it to autograd."""
     detaches = [step for step in steps if step.name in ("detach", "data") and step.results]
     return {id(step.results[0]): base_of(step.reads[0]) for step in detaches}
 
 
-def _blanks(steps: Sequence[Step]) -> set[int]:
+def _blanks(steps: Sequence[TapeEntry]) -> set[int]:
     """The tensors made empty that no torch call fills. Something unseen did."""
     filled = {id(base_of(t)) for step in steps for t in step.written}
     return {id(t) for step in steps if "empty" in step.name for t in step.results} - filled
 
 
-def cut_off(tape: Tape, given: Sequence[Tensor], flowing: Any, results: Any) -> list[list[Tensor]]:
+def cut_off(
+    tape: MethodTape, given: Sequence[Tensor], flowing: Any, results: Any
+) -> list[list[Tensor]]:
     """For each of the `results` of a `backward` or a `jvp`, what it depends on outside the graph.
 
     `given` is all that the method was handed, and `flowing` the cotangents or tangents in that.
@@ -197,14 +201,14 @@ class LostError(Exception):
     """A tensor depends on the inputs of a `forward` in a way that cannot be replayed."""
 
 
-class Replay:
+class Recomputation:
     """The tensors of a `forward`, computed again with their graph.
 
     `inputs` pairs each tensor that `forward` saw with the one to use in its place, or with None if
     there is none.
     """
 
-    def __init__(self, tape: Tape, inputs: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+    def __init__(self, tape: MethodTape, inputs: Sequence[tuple[Tensor, Tensor | None]]) -> None:
         self._steps = tape.steps
         self._live = {id(seen): live for seen, live in inputs if live is not None}
         self._made_by: dict[int, int] = {}

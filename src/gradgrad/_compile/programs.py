@@ -21,7 +21,7 @@ from gradgrad._rewrite.rewriting import in_taylor_mode
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.stages import Stage
+from gradgrad._trace.stages import TracedStage
 
 # Each new trace frees the numbers that have changed, so only those that cannot be free use these.
 _MOST_VARIANTS = 10
@@ -112,7 +112,7 @@ def _traced(
             with trace.running():
                 outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
-        stage = Stage(
+        stage = TracedStage(
             recorder,
             [*inputs],
             [*map(recorder.value_of, inputs)],

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradgrad._autodiff.graph_errors import Translation
+from gradgrad._autodiff.graph_errors import ErrorTranslation
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._autodiff.scope import eagerly, one_call
@@ -105,5 +105,5 @@ def pull_back_by_replay(
     torch.autograd.graph.increment_version(
         [inputs[i] for i, (_, stale) in sources.items() if stale]
     )
-    with Translation():
+    with ErrorTranslation():
         return pull_back([outputs[i] for i in seeded], [*targets, *more], seeds, attach=attach)

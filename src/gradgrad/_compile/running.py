@@ -30,7 +30,7 @@ from gradgrad._torch.tracing import (
 )
 from gradgrad._torch.tracing import versions as versions_of
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.stages import Stage
+from gradgrad._trace.stages import TracedStage
 from gradgrad.errors import StaleGraphError
 
 Build = Callable[[Graph], Program]
@@ -42,7 +42,9 @@ class Step:
     `replay` computes the same in eager mode, for the derivatives that no program can give.
     """
 
-    def __init__(self, stage: Stage, build: Build, symbols: dict[Any, int], replay: Replay) -> None:
+    def __init__(
+        self, stage: TracedStage, build: Build, symbols: dict[Any, int], replay: Replay
+    ) -> None:
         if any(is_random(node) for node in stage.effects):
             raise Untraceable("draws at random in a backward pass")
         self.stage, self._build, self._symbols, self.replay = stage, build, symbols, replay
@@ -62,7 +64,7 @@ class Step:
         self.fused: list[int] | None = None  # The sources whose gradients it computes at once.
         self.loss = 0  # Those are of this one of the attached outputs.
         self.linear = False  # Whether they may be scaled, to serve for any seed.
-        self._gradients: Stage | None = None
+        self._gradients: TracedStage | None = None
         self._derivatives: dict[Any, tuple[Step, list[int]] | None] = {}
 
     def fuse(self, output: int, *, linear: bool) -> None:

@@ -21,7 +21,7 @@ from gradgrad._diagnose.findings.wrong import (
 )
 from gradgrad._diagnose.report import Report, distinct
 from gradgrad._diagnose.slopes import has_foreign_derivatives
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._ir.location import Location
@@ -63,7 +63,7 @@ def _examine_passes(subject: Subject, places: dict[Location, int]) -> Report:
 
 
 def _examine(subject: Subject) -> Report:
-    with Evaluation(subject) as run:
+    with WatchedRun(subject) as run:
         try:
             run.forward()
         except RuntimeError as error:
@@ -77,7 +77,7 @@ def _examine(subject: Subject) -> Report:
     return finish()
 
 
-def _examine_run(run: Evaluation) -> Callable[[], Report]:
+def _examine_run(run: WatchedRun) -> Callable[[], Report]:
     """Settle all that reads `run`. The function that this gives is for after `run` is undone."""
     subject, lost = run.subject, lost_graphs(run)
     copies = [throwaway_copy(run, x) for x in copies_trained(run)]

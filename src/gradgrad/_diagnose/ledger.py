@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Call, Step
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._effects.walk import nodes_below
 
 Slope = TypeVar("Slope", float, Tensor)
@@ -43,13 +43,13 @@ COARSE = Scale(step=3e-4, tolerance=1e-2, rounding=3e-7, unevenness=0.2)
 SIDES = (-1, 3)
 
 
-class Fault(NamedTuple):
-    call: Call
+class WrongNode(NamedTuple):
+    call: UserCall
     order: int
     # Its share of the error, relative to the slope that passes through it.
     error: float
     # What the call read from other calls that moved, though it had no graph.
-    cut: list[Step]
+    cut: list[KernelRun]
 
 
 class Ledger:
@@ -58,9 +58,9 @@ class Ledger:
     Nothing can be said of a node unless each of its tensors `is_known`.
     """
 
-    def __init__(self, run: Evaluation, is_known: Callable[[Edge], bool]) -> None:
+    def __init__(self, run: WatchedRun, is_known: Callable[[Edge], bool]) -> None:
         # For each call and order, its row in the totals.
-        self.accounts: dict[Call, dict[int, int]] = defaultdict(dict)
+        self.accounts: dict[UserCall, dict[int, int]] = defaultdict(dict)
         # For each tensor: (row, column, gradient). The columns are what came in, and what went out.
         self.entries: dict[Edge, list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._rows, self._is_known = 0, is_known
@@ -81,8 +81,12 @@ class Ledger:
                 totals[row, column] += dot(gradient, value)
 
     def faults(
-        self, here: Tensor, sides: Sequence[Tensor], cuts: Mapping[Call, list[Step]], scale: Scale
-    ) -> list[Fault]:
+        self,
+        here: Tensor,
+        sides: Sequence[Tensor],
+        cuts: Mapping[UserCall, list[KernelRun]],
+        scale: Scale,
+    ) -> list[WrongNode]:
         """From the totals where the weights are, and at each of `SIDES`."""
         rates = [(there - here) / (s * scale.step) for there, s in zip(sides, SIDES, strict=True)]
         losses = [rate[:, 0] - rate[:, 1] for rate in rates]
@@ -95,11 +99,11 @@ class Ledger:
             allowed = scale.tolerance * flow + float(noise[rows].sum())
             if abs(lost) > allowed and abs(before - after) <= scale.unevenness * abs(lost):
                 order = min(k for k, row in orders.items() if abs(losses[0][row]) > abs(lost) / 20)
-                faults.append(Fault(call, order, abs(lost) / flow, cuts.get(call, [])))
+                faults.append(WrongNode(call, order, abs(lost) / flow, cuts.get(call, [])))
         return faults
 
     def _enter(
-        self, run: Evaluation, node: Node, call: Call, order: int, given: Any, taken: Any
+        self, run: WatchedRun, node: Node, call: UserCall, order: int, given: Any, taken: Any
     ) -> None:
         edges = [(0, (node, i), g) for i, g in enumerate(taken)]
         for (parent, i), g in zip(node.next_functions, given, strict=False):

@@ -31,7 +31,7 @@ from gradgrad._diagnose.ledger import FINE, SIDES, Ledger, dot, is_the_slope
 from gradgrad._diagnose.report import Finding, Report, distinct
 from gradgrad._diagnose.watch.evaluation import loss_of
 from gradgrad._diagnose.watch.live import LiveRun
-from gradgrad._diagnose.watch.record import Pass
+from gradgrad._diagnose.watch.record import BackwardPass
 from gradgrad._diagnose.watch.shadow import typical_size
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._effects.walk import nodes_below
@@ -134,7 +134,7 @@ class _Examination:
         # They hold the tensors of a step that is over.
         self.run.calls.forget()
 
-    def _before_pass(self, backward: Pass) -> None:
+    def _before_pass(self, backward: BackwardPass) -> None:
         if not backward.trains:
             self._before_inner_pass(backward)
             return
@@ -156,7 +156,7 @@ class _Examination:
             self._verdicts[kind] = f"The backward pass at {place}: {outcome}"
         self._steps_before = len(self.run.steps)
 
-    def _before_inner_pass(self, backward: Pass) -> None:
+    def _before_inner_pass(self, backward: BackwardPass) -> None:
         """A wrong `backward` here spoils the loss's value, and may not show in its gradient."""
         self._inner_passes += 1
         if self._inner_passes > MOST_INNER_PASSES:
@@ -220,7 +220,7 @@ class _Examination:
         return sentence[0].lower() + sentence[1:]
 
 
-def _kind_of(backward: Pass) -> Any:
+def _kind_of(backward: BackwardPass) -> Any:
     """What tells passes apart: the lines that led to one, and the operators in its graph."""
     frames = (f for f in running_frames() if is_user_file(f.f_code.co_filename))
     lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)

@@ -9,9 +9,18 @@ from itertools import filterfalse
 from torch import Tensor
 
 from gradgrad._autodiff.registry import is_mended
-from gradgrad._diagnose.ledger import SIDES, Edge, Fault, Ledger, Scale, dot, edge_of, is_the_slope
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Step
+from gradgrad._diagnose.ledger import (
+    SIDES,
+    Edge,
+    Ledger,
+    Scale,
+    WrongNode,
+    dot,
+    edge_of,
+    is_the_slope,
+)
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import KernelRun
 from gradgrad._diagnose.watch.shadow import Constants, Diverged, directions, typical_size
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._torch.dispatch import has_memory
@@ -35,7 +44,7 @@ class Slopes:
 
     def measure(self) -> None:
         """Evaluate the loss and its gradient where the weights are."""
-        with Evaluation(self._subject, wide=True, constants=self._constants) as run:
+        with WatchedRun(self._subject, wide=True, constants=self._constants) as run:
             run.forward()
             self._value = _value(run)
             self.has_custom_functions = any(step.call.is_custom for step in run.steps)
@@ -63,39 +72,39 @@ class Slopes:
                 return True
         return is_the_slope(claimed, slopes, allowed)
 
-    def faults(self, seed: int, scale: Scale) -> tuple[list[Fault], Evaluation]:
+    def faults(self, seed: int, scale: Scale) -> tuple[list[WrongNode], WatchedRun]:
         """The calls whose nodes lose part of the slope, and the evaluation that made them."""
         self._constants = Constants()
-        with Evaluation(self._subject, wide=True, constants=self._constants) as run:
+        with WatchedRun(self._subject, wide=True, constants=self._constants) as run:
             numbers = _evaluate(run, lambda number, tensor: None)
             ledger = Ledger(run, numbers.__contains__)
         edges = {number: edge for edge, number in numbers.items()}
         self.has_custom_functions = any(call.is_custom for call in ledger.accounts)
         older = (x for x in run.kernels.outside if x.is_leaf)
         self._older_points = list(filterfalse(set(self._weights).__contains__, older))
-        here, loose = self._totals(ledger, edges, seed, 0.0)
+        here, untracked = self._totals(ledger, edges, seed, 0.0)
         sides, cuts = [], defaultdict(list)
         for side in SIDES:
             there, moved = self._totals(ledger, edges, seed, side * scale.step)
-            if moved.keys() != loose.keys():
+            if moved.keys() != untracked.keys():
                 raise Diverged
             sides.append(there)
-            for (index, position), _ in moved.items() - loose.items():
+            for (index, position), _ in moved.items() - untracked.items():
                 step = run.steps[index]
-                if step.loose[position].call not in (step.call, run.places.start):
-                    cuts[step.call].append(step.loose[position])
+                if step.untracked[position].call not in (step.call, run.places.start):
+                    cuts[step.call].append(step.untracked[position])
         return ledger.faults(here, sides, cuts, scale), run
 
     def _totals(
         self, ledger: Ledger, edges: dict[int, Edge], seed: int, distance: float
     ) -> tuple[Tensor, dict[tuple[int, int], float]]:
         """The ledger's totals, and a fingerprint of each value that is read without a graph."""
-        loose: dict[tuple[int, int], float] = {}
+        untracked: dict[tuple[int, int], float] = {}
 
         def note(index: int, position: int, tensor: Tensor) -> None:
             if tensor.is_floating_point() and has_memory(tensor):
                 wide = run.shadows.read(tensor)
-                loose[index, position] = dot(wide, wide + 1)
+                untracked[index, position] = dot(wide, wide + 1)
 
         def add(number: int, tensor: Tensor) -> None:
             if edges.get(number) in ledger.entries:
@@ -105,12 +114,12 @@ class Slopes:
         with self._moved(seed, distance) as run:
             run.kernels.on_loose = note
             _evaluate(run, add)
-        return totals, loose
+        return totals, untracked
 
     @contextmanager
-    def _moved(self, seed: int, distance: float) -> Iterator[Evaluation]:
+    def _moved(self, seed: int, distance: float) -> Iterator[WatchedRun]:
         self._constants.rewind()
-        with Evaluation(self._subject, wide=True, constants=self._constants) as run:
+        with WatchedRun(self._subject, wide=True, constants=self._constants) as run:
             move(run, self._weights, seed, distance)
             if self._points:
                 # Points from outside that require grad already are never seen to become leaves.
@@ -119,7 +128,7 @@ class Slopes:
             yield run
 
 
-def move(run: Evaluation, tensors: list[Tensor], seed: int, distance: float) -> None:
+def move(run: WatchedRun, tensors: list[Tensor], seed: int, distance: float) -> None:
     """Move `tensors` along a random direction, until `run` is undone."""
     with run.kernels.paused():
         for tensor, direction in zip(tensors, directions(tensors, seed), strict=True):
@@ -127,7 +136,7 @@ def move(run: Evaluation, tensors: list[Tensor], seed: int, distance: float) -> 
                 run.kernels.move(tensor, distance * direction)
 
 
-def has_foreign_derivatives(run: Evaluation) -> bool:
+def has_foreign_derivatives(run: WatchedRun) -> bool:
     """Whether a derivative in the loss passes through a doubtful call that no weight leads to.
 
     A fault there makes the loss itself wrong, and leaves its gradient true to that wrong loss.
@@ -140,13 +149,13 @@ def has_foreign_derivatives(run: Evaluation) -> bool:
     return bool(doubtful - {step.call for step in run.moving if not step.order})
 
 
-def _evaluate(run: Evaluation, first_read: Callable[[int, Tensor], None]) -> dict[Edge, int]:
+def _evaluate(run: WatchedRun, first_read: Callable[[int, Tensor], None]) -> dict[Edge, int]:
     """Evaluates the loss, and numbers each edge of its graph when a kernel first reads it.
 
     A leaf that the loss writes to between two reads has no one value, and is left out.
     """
     numbers: dict[Edge, int] = {}
-    writers: dict[Edge, Step] = {}
+    writers: dict[Edge, KernelRun] = {}
     rewritten: set[Edge] = set()
 
     def read(tensor: Tensor) -> None:
@@ -167,5 +176,5 @@ def _evaluate(run: Evaluation, first_read: Callable[[int, Tensor], None]) -> dic
     return {edge: number for edge, number in numbers.items() if edge not in rewritten}
 
 
-def _value(run: Evaluation) -> float:
+def _value(run: WatchedRun) -> float:
     return float(run.shadows.read(run.loss).detach())

@@ -21,21 +21,21 @@ class Unsupported(Exception):
     """The primitives cannot express this; PyTorch's kernel will run it."""
 
 
-class Step(NamedTuple):
+class AxisStep(NamedTuple):
     """What one step along an axis of a space does to an operand's index."""
 
     along: int | None  # None: the operand is broadcast
     by: Size = 1
 
 
-STILL = Step(None)
+STILL = AxisStep(None)
 
 
 class Read(NamedTuple):
     """An operand, with a step for each axis of the reader's space."""
 
     base: "Op"
-    steps: tuple[Step, ...]
+    steps: tuple[AxisStep, ...]
     starts: tuple[Size, ...]
 
     def moves(self, axis: int) -> bool:
@@ -89,7 +89,7 @@ class Read(NamedTuple):
 
 def whole(op: "Op", along: Sequence[int | None]) -> Read:
     """`op`, read from a space whose axes are its own axes `along`."""
-    return Read(op, tuple(map(Step, along)), (0,) * len(op.shape))
+    return Read(op, tuple(map(AxisStep, along)), (0,) * len(op.shape))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -115,7 +115,7 @@ class Number(Op):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Source(Op):
+class Given(Op):
     """A tensor that PyTorch holds: an input, a constant or a result of `call`."""
 
     value: Value
@@ -131,7 +131,7 @@ class Call(Op):
 
     node: Node
     operands: dict[Value, Any]
-    results: list[Source | None] = field(default_factory=list)
+    results: list[Given | None] = field(default_factory=list)
     after: "Call | None" = None  # random draws keep their order
 
     def needs(self) -> list[Op]:
@@ -175,7 +175,7 @@ class Load(Op):
 class Gather(Op):
     """`table[index]`. It reads the table's first entry and the index; `entry` moves the first."""
 
-    entry: Step
+    entry: AxisStep
     entries: Size
 
 

@@ -11,7 +11,7 @@ import torch
 
 from gradgrad._ir.graph import Graph, Loop, Node, Size, Value
 from gradgrad._ir.location import Location
-from gradgrad._ir.primitives import Call, Gather, Join, Number, Op, Read, Reduce, Source
+from gradgrad._ir.primitives import Call, Gather, Given, Join, Number, Op, Read, Reduce
 
 Statement = tuple[str, Location | None]
 
@@ -122,7 +122,7 @@ def _element(read: Read, names: Names) -> str:
 
 
 def _definition(op: Op, names: Names) -> str:
-    if isinstance(op, Source):
+    if isinstance(op, Given):
         return f"result {op.call.results.index(op)} of {names[op.call]}" if op.call else "input"
     operands = [_element(read, names) for read in op.reads]
     first = len(op.space) - len(op.summed)

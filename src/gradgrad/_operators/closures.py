@@ -14,7 +14,7 @@ from gradgrad._torch.functorch import followed_by_innermost, transforms_active
 from gradgrad._torch.pytree import tensors_in, tree_leaves, tree_map
 from gradgrad.errors import DerivativeError
 
-Evaluation = Callable[..., tuple[Tensor, Any]]
+Evaluator = Callable[..., tuple[Tensor, Any]]
 Check = Callable[[Tensor, Sequence[Tensor]], None]
 
 
@@ -33,7 +33,7 @@ def with_parameters(wrt: Any) -> Any:
 
 
 def closure_pullback(
-    f: Evaluation, tensors: list[Tensor], check: Check
+    f: Evaluator, tensors: list[Tensor], check: Check
 ) -> "Pullback | _RecordedPullback":
     """As `Pullback`, where `f(*roots) -> (value, aux)` reads `tensors` by itself.
 
@@ -49,7 +49,7 @@ def closure_pullback(
 class _RecordedPullback:
     """Autograd's own answer, which follows history, custom Functions and TorchScript."""
 
-    def __init__(self, f: Evaluation, tensors: list[Tensor], check: Check) -> None:
+    def __init__(self, f: Evaluator, tensors: list[Tensor], check: Check) -> None:
         self._attached, self._tensors = torch.is_grad_enabled(), tensors
         self._frozen = [x for x in tensors if not x.requires_grad]
         self._ids, self._was_read = set(map(id, tensors)), False
@@ -73,7 +73,7 @@ class _RecordedPullback:
             self._was_read = any(y.requires_grad for y in tensors_in(result))
 
 
-def _substituted_pullback(f: Evaluation, tensors: list[Tensor], check: Check) -> Pullback:
+def _substituted_pullback(f: Evaluator, tensors: list[Tensor], check: Check) -> Pullback:
     """Where autograd cannot be asked, the closed-over tensors are turned into arguments."""
     if len({id(x) for x in tensors}) < len(tensors):
         raise ValueError(f"{user_location()}: `wrt` names a tensor twice. Name each one once.")

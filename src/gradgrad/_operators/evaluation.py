@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluated:
     """`output = f(*inputs)`, with its graph alive. Either mode can follow either mode's results."""
 
     inputs: Sequence[Tensor]
@@ -62,7 +62,7 @@ class Evaluation:
         pairs = zip(real, imaginary, strict=True)
         return [None if a is None or b is None else torch.complex(a, b) for a, b in pairs]
 
-    def intermediate(self) -> "Evaluation":
+    def intermediate(self) -> "Evaluated":
         """The same, for derivatives that are to be differentiated again."""
         return replace(self, attached=True)
 
@@ -71,7 +71,7 @@ def differentiate(
     name: str,
     f: Callable[..., Any],
     inputs: Sequence[Tensor],
-    derive: Callable[[Evaluation], Result],
+    derive: Callable[[Evaluated], Result],
 ) -> Result:
     """`derive` on one evaluation of `f(*inputs)`, on behalf of the public operator `name`."""
 
@@ -84,7 +84,7 @@ def differentiate(
                 output = RefuseRerooting(copies).run(rows.evaluate)
             evaluated(copies, output)
             with without_twins():
-                return (), derive(Evaluation(inputs, output, rows, attached, hooks))
+                return (), derive(Evaluated(inputs, output, rows, attached, hooks))
 
         return Pullback(evaluate, inputs).aux
 

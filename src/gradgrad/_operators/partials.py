@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._operators.arguments import complaint, require_callable, require_field, require_real
-from gradgrad._operators.evaluation import Evaluation, differentiate, zero_derivative
+from gradgrad._operators.evaluation import Evaluated, differentiate, zero_derivative
 from gradgrad._operators.notation import Signature, Term, parse_signature, parse_terms
 from gradgrad._taylor import Jet, Plan, plan_channels, weighted_sum
 from gradgrad._torch.nodes import traced_size
@@ -65,7 +65,7 @@ class _Request(NamedTuple):
     forward: _Route
     reverse_first: _Route | None  # only if it is cheaper
 
-    def derive(self, at: Evaluation) -> tuple[Tensor, ...]:
+    def derive(self, at: Evaluated) -> tuple[Tensor, ...]:
         names = self.signature.outputs
         ys = _check_outputs(names, at.output)
         # The views that `split` gives could not be written to.
@@ -98,7 +98,7 @@ class _Request(NamedTuple):
             results.append(result.clone() if any(result is r for r in results) else result)
         return tuple(results)
 
-    def _check_rows(self, at: Evaluation, ys: list[Tensor], fields: list[Tensor]) -> bool:
+    def _check_rows(self, at: Evaluated, ys: list[Tensor], fields: list[Tensor]) -> bool:
         """Refuse mixed points. True if each output is one number a point, as reverse mode needs."""
         one_to_one = True
         for index, x in enumerate(at.inputs):
@@ -110,7 +110,7 @@ class _Request(NamedTuple):
             one_to_one &= all(shape in (points, [*points, 1]) for shape in shapes)
         return one_to_one
 
-    def _gradient(self, at: Evaluation, y: Tensor) -> list[Tensor]:
+    def _gradient(self, at: Evaluated, y: Tensor) -> list[Tensor]:
         """The derivative of `y` by each letter."""
         slopes = []
         gradients = at.reverse(y, y.new_ones(()).expand(y.shape))
@@ -124,7 +124,7 @@ class _Request(NamedTuple):
                 slopes += [column.reshape(y.shape).to(y.dtype) for column in columns]
         return slopes
 
-    def _seeds(self, route: _Route, at: Evaluation) -> list[Jet]:
+    def _seeds(self, route: _Route, at: Evaluated) -> list[Jet]:
         seeds, first = [], 0
         for letters, x in zip(self.signature.inputs, at.inputs, strict=True):
             seed = {}

@@ -21,7 +21,7 @@ from gradgrad._operators.arguments import (
     require_field,
     require_real,
 )
-from gradgrad._operators.evaluation import Evaluation, differentiate, zero_derivative
+from gradgrad._operators.evaluation import Evaluated, differentiate, zero_derivative
 from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Jet, Plan, plan_channels, weighted_sum
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
@@ -55,7 +55,7 @@ def taylor(f: Callable[[Any], Any], x: Any, v: Any, order: int) -> tuple[Any, ..
             problem = f"v has shape {tuple(direction.shape)}, but x has {tuple(point.shape)}"
             raise ValueError(complaint("taylor", problem))
 
-    def derive(at: Evaluation) -> tuple[Any, ...]:
+    def derive(at: Evaluated) -> tuple[Any, ...]:
         ys, rebuild = split_tensors(at.output)
         if not ys:
             problem = f"f must return tensors, not {type(at.output).__name__}"
@@ -80,7 +80,7 @@ def jacobian(f: Function) -> Function:
 def hessian(f: Function) -> Function:
     """A function from `x` of shape `(N, *in)` to each row's Hessian, `(N, *out, *in, *in)`."""
 
-    def derive(at: Evaluation) -> Tensor:
+    def derive(at: Evaluated) -> Tensor:
         n, m = _width(at.inputs[0]), _width(at.output)
         if 0 < n <= _FEW_COORDINATES and (n + 1) * (n + 2) // 2 <= (1 + min(m, n)) * (1 + n):
             return _hessian_by_pairs(at)
@@ -105,7 +105,7 @@ def laplacian(
     """
     directions = _Directions("laplacian", dims, samples, generator)
 
-    def derive(at: Evaluation) -> Any:
+    def derive(at: Evaluated) -> Any:
         (x,), y = at.inputs, at.output
         (jet,) = at.forward(LAPLACIAN, [directions.seed(x)], [y])
         result = directions.averaged(jet[1]).contiguous() if 1 in jet else zero_derivative(y)
@@ -131,7 +131,7 @@ def divergence(
     """
     directions = _Directions("divergence", dims, samples, generator)
 
-    def derive(at: Evaluation) -> Tensor:
+    def derive(at: Evaluated) -> Tensor:
         (x,), y = at.inputs, _flat(at.output)
         n, m, chosen = _width(x), _width(y), directions.coordinates(x)
         if m not in (n, len(chosen)):
@@ -157,7 +157,7 @@ def divergence(
 def curl(f: Function) -> Function:
     """A function from `x` to the curl of `f`: `(N, 3)` in three dimensions, `(N,)` in two."""
 
-    def derive(at: Evaluation) -> Tensor:
+    def derive(at: Evaluated) -> Tensor:
         shapes = tuple(at.inputs[0].shape[1:]), tuple(at.output.shape[1:])
         if shapes not in (((2,), (2,)), ((3,), (3,))):
             problem = "f must map (N, 2) to (N, 2) or (N, 3) to (N, 3), but a row of shape "
@@ -171,11 +171,11 @@ def curl(f: Function) -> Function:
 
 
 def _at_each_point(
-    name: str, f: Function, derive: Callable[[Evaluation], Result]
+    name: str, f: Function, derive: Callable[[Evaluated], Result]
 ) -> Callable[..., Result]:
     require_callable(name, f)
 
-    def checked(at: Evaluation) -> Result:
+    def checked(at: Evaluated) -> Result:
         (x,), y = at.inputs, require_field(name, "the output of f", at.output)
         if y.dim() == 0 or traced_size(y.shape[0]) != traced_size(x.shape[0]):
             problem = (
@@ -264,7 +264,7 @@ def _by_coordinate(slopes: Tensor, x: Tensor) -> Tensor:
     return slopes.movedim(0, -1).reshape((*slopes.shape[1:], *x.shape[1:]))
 
 
-def _along(at: Evaluation, seed: Jet, y: Tensor) -> Tensor | None:
+def _along(at: Evaluated, seed: Jet, y: Tensor) -> Tensor | None:
     """The slope of `y` along each of a stack of directions, or None if it is zero."""
     stacks = list(seed.values())
     if stacks and not tracing():  # A compiled step keeps to the cache by itself.
@@ -285,7 +285,7 @@ def _prefers_reverse(outputs: int, coordinates: int) -> bool:
     return 0 < outputs < coordinates or 0 < outputs == coordinates <= 3
 
 
-def _jacobian(at: Evaluation, y: Tensor) -> Tensor:
+def _jacobian(at: Evaluated, y: Tensor) -> Tensor:
     (x,), m = at.inputs, _width(y)
     shape = (*y.shape, *x.shape[1:])
     if not (_prefers_reverse(m, _width(x)) or (m and at.changing_hook)):
@@ -298,7 +298,7 @@ def _jacobian(at: Evaluation, y: Tensor) -> Tensor:
     return zero_derivative(y).reshape((*y.shape, *(1,) * (x.dim() - 1))).expand(shape)
 
 
-def _hessian_by_pairs(at: Evaluation) -> Tensor:
+def _hessian_by_pairs(at: Evaluated) -> Tensor:
     (x,), y = at.inputs, at.output
     n = _width(x)
     plan, channel_of = _pairs(n)

@@ -15,14 +15,14 @@ from gradgrad._taylor.step import node_kinds
 from gradgrad._torch.nodes import NotSaved, Saved, kind_of, results_of, traced_size
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Entry `i` along `axis` depends on row `i // run % rows` of the batch alone."""
 
     axis: int
     run: int = 1
 
 
-LOST = Layout(-1, 0)  # The tensor depends on the batch, in a way that is not known.
+LOST = RowLayout(-1, 0)  # The tensor depends on the batch, in a way that is not known.
 
 
 class Doubt(NamedTuple):
@@ -35,7 +35,7 @@ class _Use(NamedTuple):
 
     node: Node
     position: int
-    layout: Layout
+    layout: RowLayout
     shape: Sequence[Any]
     result_shape: Sequence[Any]
     rows: int
@@ -47,17 +47,17 @@ class _Use(NamedTuple):
     def axes(self, dims: Sequence[int] | int | None) -> list[int]:
         return [axis + len(self.shape) for axis in linear.reduced_axes(dims, len(self.shape))]
 
-    def moved(self, axis: int) -> Layout:
-        return Layout(axis, self.layout.run)
+    def moved(self, axis: int) -> RowLayout:
+        return RowLayout(axis, self.layout.run)
 
 
 def follow_rows(
     root: GradientEdge, axis: int, last: GradientEdge
-) -> tuple[Layout | None, list[Doubt]]:
+) -> tuple[RowLayout | None, list[Doubt]]:
     """Where the rows on `axis` of `root` lie in `last` (None: nowhere), and what may mix them."""
     shape = results_of(root.node)[root.output_nr].shape
     rows = traced_size(shape[axis]) or 0
-    layouts: dict[Any, Layout] = {(root.node, root.output_nr): Layout(axis) if rows else LOST}
+    layouts: dict[Any, RowLayout] = {(root.node, root.output_nr): RowLayout(axis) if rows else LOST}
     doubts = []
     shapes: dict[Any, Sequence[Any]] = {(root.node, root.output_nr): shape}
     for node, edges in upstream([last.node], {root.node}):
@@ -76,7 +76,7 @@ def follow_rows(
     return layouts.get((last.node, last.output_nr)), doubts
 
 
-def _through(uses: list[_Use]) -> tuple[Layout | None, bool]:
+def _through(uses: list[_Use]) -> tuple[RowLayout | None, bool]:
     """The layout of a node's result, and whether the node is understood."""
     rule, found = _RULES.get(kind_of(uses[0].node)), None
     for use in uses:
@@ -92,7 +92,7 @@ def _through(uses: list[_Use]) -> tuple[Layout | None, bool]:
     return found, True
 
 
-def _guess(use: _Use) -> Layout:
+def _guess(use: _Use) -> RowLayout:
     """Past a doubt, following the rows serves only to name the likeliest culprit."""
     axis = use.layout.axis
     return use.layout if 0 <= axis < len(use.result_shape) and _keeps_length(use) else LOST
@@ -103,12 +103,12 @@ def _keeps_length(use: _Use) -> bool:
     return traced_size(use.shape[axis]) == traced_size(use.result_shape[axis])
 
 
-def _broadcast(use: _Use) -> Layout:
+def _broadcast(use: _Use) -> RowLayout:
     added = len(use.result_shape) - len(use.shape)
     return use.moved(use.layout.axis + added) if added else use.layout
 
 
-def _reshaped(use: _Use) -> Layout | None:
+def _reshaped(use: _Use) -> RowLayout | None:
     before, after = (
         [traced_size(size) or 0 for size in shape] for shape in (use.shape, use.result_shape)
     )
@@ -118,14 +118,14 @@ def _reshaped(use: _Use) -> Layout | None:
     for axis in range(len(after)):
         inner = prod(after[axis + 1 :])
         if stride % inner == 0 and inner * after[axis] % (stride * use.rows) == 0:
-            return Layout(axis, stride // inner)
+            return RowLayout(axis, stride // inner)
     return None
 
 
-def _along(dims: Callable[[_Use], Any]) -> Callable[[_Use], Layout | None]:
+def _along(dims: Callable[[_Use], Any]) -> Callable[[_Use], RowLayout | None]:
     """An operator that acts along some axes of its arguments, and keeps or drops them."""
 
-    def rule(use: _Use) -> Layout | None:
+    def rule(use: _Use) -> RowLayout | None:
         axes, axis = use.axes(dims(use)), use.layout.axis
         if axis in axes:
             return None
@@ -135,23 +135,23 @@ def _along(dims: Callable[[_Use], Any]) -> Callable[[_Use], Layout | None]:
     return rule
 
 
-def _sliced(use: _Use) -> Layout | None:
+def _sliced(use: _Use) -> RowLayout | None:
     return (
         use.layout if use.layout.axis not in use.axes(use.saved.dim) or _keeps_length(use) else None
     )
 
 
-def _inserted(use: _Use) -> Layout:
+def _inserted(use: _Use) -> RowLayout:
     return use.moved(use.layout.axis + (use.saved.dim % len(use.result_shape) <= use.layout.axis))
 
 
-def _swapped(use: _Use, first: int, second: int) -> Layout:
+def _swapped(use: _Use, first: int, second: int) -> RowLayout:
     a, b = use.axes([first, second])
     return use.moved({a: b, b: a}.get(use.layout.axis, use.layout.axis))
 
 
-def _multiplied(left: int) -> Callable[[_Use], Layout | None]:
-    def rule(use: _Use) -> Layout | None:
+def _multiplied(left: int) -> Callable[[_Use], RowLayout | None]:
+    def rule(use: _Use) -> RowLayout | None:
         if use.position < left:
             return _broadcast(use)
         contracted = len(use.shape) - (1 if use.position == left else 2)
@@ -160,22 +160,22 @@ def _multiplied(left: int) -> Callable[[_Use], Layout | None]:
     return rule
 
 
-def _batched(use: _Use) -> Layout | None:
+def _batched(use: _Use) -> RowLayout | None:
     """An operator on each sample of its first argument, which has the samples on its first axis."""
     return use.layout if use.position == 0 and use.layout.axis == 0 else None
 
 
-def _on_matrices(use: _Use) -> Layout | None:
+def _on_matrices(use: _Use) -> RowLayout | None:
     return use.layout if use.layout.axis < len(use.shape) - 2 else None
 
 
-def _indexed(use: _Use) -> Layout | None:
+def _indexed(use: _Use) -> RowLayout | None:
     used = [axis for axis, index in enumerate(use.saved.indices) if index is not None]
     adjacent = used == list(range(used[0], used[-1] + 1))
     return use.layout if adjacent and use.layout.axis < used[0] else None
 
 
-_RULES_BY_NAMES: dict[str, Callable[[_Use], Layout | None]] = {
+_RULES_BY_NAMES: dict[str, Callable[[_Use], RowLayout | None]] = {
     " ".join((elementwise.EXPANDED, elementwise.CURVED, elementwise.PIECEWISE_LINEAR)): _broadcast,
     elementwise.STEPWISE: _broadcast,
     "Add Add:1 Sub Sub:1 Rsub Rsub:1 Mul Mul:1 Div Div:1 Neg Where MaskedFill": _broadcast,

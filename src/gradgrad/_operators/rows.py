@@ -18,7 +18,7 @@ from gradgrad._effects.replayed import Replayed
 from gradgrad._effects.walk import Makers
 from gradgrad._effects.watchers import Watcher
 from gradgrad._ir.location import Location, running_frames, user_location
-from gradgrad._operators.row_layout import Doubt, Layout, follow_rows
+from gradgrad._operators.row_layout import Doubt, RowLayout, follow_rows
 from gradgrad._torch.functorch import tracing, unwrapped
 from gradgrad._torch.nodes import results_of, traced_size
 from gradgrad._torch.pytree import tensors_in
@@ -59,7 +59,7 @@ class RowCheck:
         in_place = True
         for root in self.roots if index is None else [self.roots[index]]:
             layout, doubts = _survey(y, root, axis)
-            if layout is None or (not doubts and layout == Layout(axis)):
+            if layout is None or (not doubts and layout == RowLayout(axis)):
                 continue
             in_place = False
             if not doubts and anywhere:
@@ -93,12 +93,12 @@ def mixing_node(y: Tensor, x: Tensor) -> Node | None:
     """The node by which a row of `y` comes to depend on other rows of `x`, if any does."""
     root = get_gradient_edge(x)
     layout, doubts = _survey(y, root, 0)
-    if layout is None or (not doubts and layout == Layout(0)) or not _mixes(y, root, 0, [0]):
+    if layout is None or (not doubts and layout == RowLayout(0)) or not _mixes(y, root, 0, [0]):
         return None
     return _culprit(doubts) or y.grad_fn
 
 
-def _survey(y: Tensor, root: GradientEdge, axis: int) -> tuple[Layout | None, list[Doubt]]:
+def _survey(y: Tensor, root: GradientEdge, axis: int) -> tuple[RowLayout | None, list[Doubt]]:
     rows = results_of(root.node)[root.output_nr].shape[axis]
     if y.grad_fn is None or (isinstance(rows, int) and rows < 2):
         return None, []

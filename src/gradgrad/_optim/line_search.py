@@ -19,20 +19,20 @@ class Trial(NamedTuple):
         return math.isfinite(self.loss) and math.isfinite(self.slope)
 
 
-class Outcome(NamedTuple):
+class SearchResult(NamedTuple):
     best: Trial  # The start, if no trial was lower.
     rejected: list[Trial]
 
 
 def search(
     evaluate: Callable[[float], Trial], start: Trial, fall: float, shortest: Callable[[], float]
-) -> Outcome:
+) -> SearchResult:
     """The first trial is the minimum of a parabola that falls by `fall`, and at most 1.
 
     Lengths closer together than `shortest()` give the same weights.
     """
     if not -math.inf < start.slope < 0:
-        return Outcome(start, [])
+        return SearchResult(start, [])
     low, high, length = start, None, min(1.0, max(2 * fall / -start.slope, _SHORTEST_GUESS))
     rejected: list[Trial] = []
     for _ in range(_MOST_TRIALS):
@@ -42,7 +42,7 @@ def search(
             high = trial
             rejected.append(trial._replace(point=None))
         elif abs(trial.slope) <= -_CURVATURE * start.slope:
-            return Outcome(trial, rejected)
+            return SearchResult(trial, rejected)
         else:
             if trial.slope * (length - low.length) > 0:
                 high = low
@@ -53,7 +53,7 @@ def search(
             break
         else:
             length = low.length + _fraction(low, high) * (high.length - low.length)
-    return Outcome(low, rejected)
+    return SearchResult(low, rejected)
 
 
 def _fraction(low: Trial, high: Trial) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradgrad._ir.location import user_location
 from gradgrad._optim import ranks
 from gradgrad._optim.base import SecondOrder
-from gradgrad._optim.line_search import Outcome, Trial, search
+from gradgrad._optim.line_search import SearchResult, Trial, search
 from gradgrad._optim.stalls import cause_of_stall
 from gradgrad._optim.weights import Weights
 
@@ -59,7 +59,7 @@ class _Objective:
         self.latest = Point(vector, loss, gradient, grads)
         return self.latest
 
-    def along(self, direction: Tensor, fall: float) -> Outcome:
+    def along(self, direction: Tensor, fall: float) -> SearchResult:
         """Search from the accepted point. The first trial aims to lower the loss by `fall`."""
         start = self.accepted
         if self.shared:
@@ -161,7 +161,7 @@ class QuasiNewton(SecondOrder):
                 fall = start.loss - best.loss
                 state["fall"] = state.get("fall", fall) ** 0.7 * fall**0.3
 
-    def _stall_at(self, objective: _Objective, found: Outcome) -> None:
+    def _stall_at(self, objective: _Objective, found: SearchResult) -> None:
         start, self._last_loss = objective.accepted, None
         # Noise that began in mid-step would otherwise pass for rounding.
         self._first_loss(lambda: objective.at(start.weights).loss, objective.weights)

@@ -81,7 +81,7 @@ def _expect_backward(wrapper: Any) -> _Reduction:
     return _reductions[wrapper]
 
 
-def announce(wrapper: Any) -> None:
+def prepare_call(wrapper: Any) -> None:
     """Do what the wrapper does around a call of its module, which is about to be made."""
     call = scope.call
     if call is not None:
@@ -121,7 +121,7 @@ def wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(wrapper, *args, **kwargs)
         if not parallel.can_be_split(wrapper):
             return _whole_forward(original, wrapper, args, kwargs)
-        announce(wrapper)
+        prepare_call(wrapper)
         if wrapper.device_ids:
             device = torch.device(wrapper.device_type, wrapper.device_ids[0])
             args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))

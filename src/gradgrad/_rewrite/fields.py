@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from gradgrad._effects.walk import upstream
 from gradgrad._ir.graph import Size
-from gradgrad._operators.row_layout import Layout, follow_rows
+from gradgrad._operators.row_layout import RowLayout, follow_rows
 from gradgrad._rewrite.columns import FLOATS
 from gradgrad._taylor import elementwise, linear
 from gradgrad._taylor.step import RULES, node_kinds
@@ -156,7 +156,7 @@ def _has_a_tame_rule(node: Node) -> bool:
 def _keeps(axis: int, target: Edge, field: Node, body: Iterable[Node]) -> bool:
     """Whether each row along `axis` stays apart from the others, for any number of them."""
     root, rows = GradientEdge(*target), shape_of(target)[axis]
-    if follow_rows(root, axis, GradientEdge(field, 0)) != (Layout(axis), []):
+    if follow_rows(root, axis, GradientEdge(field, 0)) != (RowLayout(axis), []):
         return False
     # That goes by the traced sizes, of which a free one may equal another by chance.
     for node in body:

@@ -20,7 +20,7 @@ from gradgrad._torch.hooks import as_bare_leaves
 
 
 @dataclass(eq=False)
-class Body:
+class StepBody:
     """Takes carries, slices of `xs` and invariants; gives next carries, `ys` and terms to sum.
 
     In a derivative the three kinds swap sides: `ys` become `xs`, and sums become invariants.
@@ -35,7 +35,7 @@ class Body:
     terms: list[Tensor] = field(default_factory=list)
     draws: list[Tensor] = field(default_factory=list)  # Random values, which cannot be recomputed.
     checks: list[Node] = field(default_factory=list)
-    _derivatives: dict[object, "Derivative"] = field(default_factory=dict)
+    _derivatives: dict[object, "StepDerivative"] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -78,14 +78,14 @@ class Body:
             moving |= more
         return moving
 
-    def derivative(self, seeded: Sequence[bool], wanted: Sequence[bool]) -> "Derivative":
+    def derivative(self, seeded: Sequence[bool], wanted: Sequence[bool]) -> "StepDerivative":
         """The step that pulls cotangents of the `seeded` outputs back to the `wanted` inputs."""
         key = *seeded, *wanted, torch.is_grad_enabled()
         if key not in self._derivatives:
             self._derivatives[key] = self._differentiate(seeded, self.moving(wanted))
         return self._derivatives[key]
 
-    def _differentiate(self, seeded: Sequence[bool], moving: set[int]) -> "Derivative":
+    def _differentiate(self, seeded: Sequence[bool], moving: set[int]) -> "StepDerivative":
         tape, inputs, outputs, attach = (
             self.tape,
             self.inputs,
@@ -129,7 +129,7 @@ class Body:
         by_invariant = [index for index in slopes if index >= first_invariant]
         known = {id(tensor) for tensor in inputs}
         captured = [tensor for tensor in tape.captured.values() if id(tensor) not in known]
-        body = Body(
+        body = StepBody(
             tape,
             carries=[seeds[index] for index in carried],
             xs=[*(seeds[index] for index in stacked), *self.residuals, *self.xs],
@@ -140,15 +140,15 @@ class Body:
             draws=session.draws,
             checks=session.checks,
         )
-        return Derivative(
+        return StepDerivative(
             body, carried, stacked, summed, captured, carried + by_invariant + by_slice
         )
 
 
-class Derivative(NamedTuple):
+class StepDerivative(NamedTuple):
     """A body, with where its operands come from and where its results go."""
 
-    body: Body
+    body: StepBody
     carried: list[int]  # The outputs whose cotangents are its carries,
     stacked: list[int]  # its first `xs`,
     summed: list[int]  # and its first invariants.

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradgrad._effects.draws import DrawTape
 from gradgrad._ir.graph import Loop, Value
-from gradgrad._scan.body import Body
+from gradgrad._scan.body import StepBody
 from gradgrad._scan.recording import StepRecorder
-from gradgrad._scan.steps import Step, Tensors, Unrollable
+from gradgrad._scan.steps import StepFunction, Tensors, Unrollable
 from gradgrad._torch.functorch import inside_custom_function, transforms_active, unwrapped
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.pytree import map_tensors, tree_leaves
@@ -28,8 +28,8 @@ _DIFFERENTIATES = frozenset({torch.autograd.grad, torch.autograd.backward, Tenso
 
 
 def capture(
-    step: Step, carries: Tensors, xs: Tensors, invariants: Tensors
-) -> tuple[Body, list[Tensor]]:
+    step: StepFunction, carries: Tensors, xs: Tensors, invariants: Tensors
+) -> tuple[StepBody, list[Tensor]]:
     """The body of `step`, and the tensors that it closes over, which are its last invariants."""
     tape, transformed = StepRecorder(current_recorder()), transforms_active()
     attach = torch.is_grad_enabled()
@@ -69,7 +69,7 @@ def capture(
     sources = tape.sources([*next_carries, *ys], [*unlifted.values(), *carries, *xs, *invariants])
     reached = set().union(*sources)
     direct = [x for place, x in enumerate(unlifted.values()) if place in reached or id(x) in read]
-    body = Body(
+    body = StepBody(
         tape,
         carries,
         xs,

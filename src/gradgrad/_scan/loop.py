@@ -11,7 +11,7 @@ import torch
 from gradgrad._autodiff.examined import is_examined
 from gradgrad._effects.state import Reach
 from gradgrad._ir.location import user_location
-from gradgrad._scan.steps import Step, Tensors, Unrollable, python_loop
+from gradgrad._scan.steps import StepFunction, Tensors, Unrollable, python_loop
 from gradgrad._torch.interception import dispatch_modes, in_forward_mode
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.support import unsupported
@@ -56,7 +56,7 @@ def _may_be_a_node() -> bool:
 
 
 def loop(
-    step: Step,
+    step: StepFunction,
     carries: Tensors,
     xs: Tensors,
     invariants: Tensors,
@@ -91,7 +91,7 @@ def loop(
             raise
         reason = error
     else:
-        plan = node.Plan(body, length, reverse, recompute)
+        plan = node.ScanCall(body, length, reverse, recompute)
         flat = node.run(plan, [*carries, *xs, *invariants, *closed_over])
         return flat[: len(carries)], flat[len(carries) :]
     results = python_loop(step, carries, xs, invariants, length, reverse)
@@ -101,7 +101,7 @@ def loop(
 
 
 def _after_a_trial(
-    step: Step,
+    step: StepFunction,
     carries: Tensors,
     xs: Tensors,
     invariants: Tensors,

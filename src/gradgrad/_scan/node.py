@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from gradgrad._ir.graph import Loop
-from gradgrad._scan.body import Body
+from gradgrad._scan.body import StepBody
 from gradgrad._scan.execution import execute
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import function_mode_count
 
 
 @dataclass(frozen=True)
-class Plan:
-    body: Body
+class ScanCall:
+    body: StepBody
     length: int
     reverse: bool
     recompute: bool
     residuals: bool = False
 
 
-def run(plan: Plan, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+def run(plan: ScanCall, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """The last carries, the sums and the stacked `ys`, from carries, `xs` and invariants."""
     attached = torch.is_grad_enabled() and (
         transforms_active() or any(operand.requires_grad for operand in operands)
@@ -41,7 +41,7 @@ class _Scan(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(plan: Plan, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(plan: ScanCall, *operands: Tensor) -> tuple[Tensor, ...]:
         body, count = plan.body, len(plan.body.carries)
         sums = [
             torch.zeros(term.shape, dtype=term.dtype, device=term.device) for term in body.terms

@@ -21,7 +21,7 @@ from gradgrad._trace.recorder import Recorder
 
 
 @dataclass
-class Session:
+class StepEffects:
     """What one stretch of recording did besides computing values."""
 
     draws: list[Tensor] = field(default_factory=list)
@@ -33,11 +33,11 @@ class StepRecorder(Recorder):
 
     def __init__(self, parent: Recorder | None) -> None:
         super().__init__(parent)
-        self._session = Session()
+        self._session = StepEffects()
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
-        self._session, start = Session(), len(self.effects)
+    def session(self) -> Iterator[StepEffects]:
+        self._session, start = StepEffects(), len(self.effects)
         with isolated(), recordable(), self:
             yield self._session
         self._session.checks += [node for node in self.effects[start:] if not node.results]

@@ -12,7 +12,7 @@ from gradgrad._autodiff.boundary import run_operator
 from gradgrad._ir.location import user_location
 from gradgrad._scan.loop import autocast_dtype, loop
 from gradgrad._scan.purity import refusing_effects
-from gradgrad._scan.steps import Step, Tensors
+from gradgrad._scan.steps import StepFunction, Tensors
 from gradgrad._torch.pytree import key_paths, tree_flatten, tree_unflatten
 
 Carry = TypeVar("Carry")
@@ -39,7 +39,7 @@ def scan(
             "Write scan(step, carry, xs)."
         )
 
-    def run_loop(flat: Step, carries: Tensors, inputs: Tensors, steps: int) -> Any:
+    def run_loop(flat: StepFunction, carries: Tensors, inputs: Tensors, steps: int) -> Any:
         return loop(flat, carries, inputs, (), steps, recompute=recompute, source=step)
 
     return run_operator(
@@ -48,7 +48,7 @@ def scan(
 
 
 def scan_with(
-    run_loop: Callable[[Step, Tensors, Tensors, int], tuple[Tensors, Tensors]],
+    run_loop: Callable[[StepFunction, Tensors, Tensors, int], tuple[Tensors, Tensors]],
     check: Callable[[Any], AbstractContextManager[None]],
     step: Callable[..., Any],
     carry: Any,

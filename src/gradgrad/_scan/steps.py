@@ -9,7 +9,7 @@ from gradgrad.errors import DerivativeError
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 # step(carries, one slice of each of xs, invariants) -> (next carries, one slice of each y)
-Step: TypeAlias = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+StepFunction: TypeAlias = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 class Unrollable(DerivativeError):
@@ -20,7 +20,12 @@ class Unrollable(DerivativeError):
 
 
 def python_loop(
-    step: Step, carries: Tensors, xs: Tensors, invariants: Tensors, length: int, reverse: bool
+    step: StepFunction,
+    carries: Tensors,
+    xs: Tensors,
+    invariants: Tensors,
+    length: int,
+    reverse: bool,
 ) -> tuple[Tensors, Tensors]:
     if length == 0:
         # Only the step knows the shapes of what it would have given.

@@ -20,7 +20,7 @@ _refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 _LENIENT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
 
 
-class Layout:
+class TracedLayout:
     """All that an operator's result can depend on, short of data. Equal layouts are one object."""
 
     __slots__ = ("device", "dtype", "fake", "order", "shape", "sizes", "strides")
@@ -49,7 +49,7 @@ class StandIn(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, layout: Layout) -> "StandIn":
+    def __new__(cls: Any, layout: TracedLayout) -> "StandIn":
         tensor = Tensor._make_wrapper_subclass(
             cls, layout.sizes, layout.strides, 0, dtype=layout.dtype, device=layout.device
         )
@@ -57,7 +57,7 @@ class StandIn(Tensor):
         _refuse_data_pointer(tensor)
         return tensor
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TracedLayout) -> None:
         pass
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -74,17 +74,17 @@ class StandIn(Tensor):
 def _check_dtypes(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Fake kernels take mixes of dtypes that real ones refuse. So try a real one, on zeros."""
 
-    def zeros(layout: Layout) -> Tensor:
+    def zeros(layout: TracedLayout) -> Tensor:
         shape = [n if type(n) is int else min(traced_value(n), 2) for n in layout.sizes]
         return torch.zeros((), dtype=layout.dtype, device=layout.device).expand(shape)
 
-    layouts = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Layout)]
+    layouts = [item for item in tree_leaves((args, kwargs)) if isinstance(item, TracedLayout)]
     if len({layout.dtype for layout in layouts}) < 2 or any(
         t.device.type != "cpu" for t in layouts
     ):
         return
     with without_dispatch_modes():
-        args, kwargs = tree_map_only(Layout, zeros, (args, kwargs))
+        args, kwargs = tree_map_only(TracedLayout, zeros, (args, kwargs))
         args, kwargs = tree_map_only(
             torch.SymInt, lambda n: min(traced_value(n), 2), (args, kwargs)
         )
@@ -101,7 +101,7 @@ class Shapes:
     def __init__(self) -> None:
         self.sizes = Sizes()
         self.known: dict[Any, Any] = {}
-        self._layouts: dict[Any, Layout] = {}
+        self._layouts: dict[Any, TracedLayout] = {}
         self._mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
         self._mode.cache_enabled = False
 
@@ -111,7 +111,7 @@ class Shapes:
         dtype: torch.dtype,
         device: torch.device,
         strides: Sequence[Any] | None = None,
-    ) -> Layout:
+    ) -> TracedLayout:
         sizes = [self.sizes.settled(size) for size in sizes]
         if strides is None:
             strides, step = [], 1
@@ -121,7 +121,7 @@ class Shapes:
         strides = [self.sizes.settled(stride) for stride in strides]
         key = *map(expression, sizes), *map(expression, strides), dtype, device
         if key not in self._layouts:
-            self._layouts[key] = Layout(sizes, strides, dtype, device)
+            self._layouts[key] = TracedLayout(sizes, strides, dtype, device)
         return self._layouts[key]
 
     def infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,7 +134,7 @@ class Shapes:
         return layouts
 
     def _faked(self, item: Any) -> Any:
-        if isinstance(item, Layout):
+        if isinstance(item, TracedLayout):
             if item.fake is None:
                 item.fake = torch.empty_strided(
                     item.sizes, item.strides, dtype=item.dtype, device=item.device

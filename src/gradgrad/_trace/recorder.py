@@ -13,12 +13,12 @@ from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
-from gradgrad._torch.standins import Layout, Shapes, StandIn, without_dispatch_modes
+from gradgrad._torch.standins import Shapes, StandIn, TracedLayout, without_dispatch_modes
 from gradgrad._torch.symbolic import SYMBOLIC
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
 from gradgrad._trace.tape import Ref, Tape, new_ref
-from gradgrad._trace.views import SAME, View, scattered, shown
+from gradgrad._trace.views import SAME, ViewOp, scattered, shown
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ _LARGEST_CONSTANT = 1 << 18
 
 
 @dataclass(eq=False, slots=True)
-class Memory:
+class TracedMemory:
     """What a tensor and its views share. `ref` is what it holds now."""
 
     ref: Ref
@@ -40,8 +40,8 @@ class Cell:
     """A tensor, as a chain of views of a memory. `ref` is up to date while that holds `seen`."""
 
     recorder: "Recorder"
-    memory: Memory
-    views: tuple[View, ...]
+    memory: TracedMemory
+    views: tuple[ViewOp, ...]
     ref: Ref
     seen: Ref
 
@@ -66,7 +66,7 @@ class Recorder(PlainDispatchMode):
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
         self.captured: dict[Value, Tensor] = {}
-        self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
+        self.written: dict[TracedMemory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
         self.refusals: list[Untraceable] = parent.refusals if parent else []
         self.remembered: dict[Any, Any] = {}  # What rewrites of operators keep for one another.
@@ -153,7 +153,7 @@ class Recorder(PlainDispatchMode):
             with without_dispatch_modes():
                 real = op(*args, **kwargs)
         if about.returned and about.returned[0]:
-            view = View(op, self.read(tuple(args[1:])), kwargs)
+            view = ViewOp(op, self.read(tuple(args[1:])), kwargs)
             return self._views(self.cell(args[0]), view, result, real)
         return self.tensors(result, real)
 
@@ -223,7 +223,7 @@ class Recorder(PlainDispatchMode):
                 )
             )
         cell.ref = self._apply(pure, args, kwargs)
-        cell.views += (View(pure, tuple(args[1:]), kwargs),)
+        cell.views += (ViewOp(pure, tuple(args[1:]), kwargs),)
         with without_dispatch_modes():
             if constant:
                 op(*args, **kwargs)
@@ -277,14 +277,17 @@ class Recorder(PlainDispatchMode):
             zeros = self.tape.apply(
                 aten.zeros.default, [*tensor.shape], dtype=tensor.dtype, device=tensor.device
             )
-            self._cells[id(tensor)] = tensor, Cell(self, Memory(zeros), (), zeros, zeros)
+            self._cells[id(tensor)] = tensor, Cell(self, TracedMemory(zeros), (), zeros, zeros)
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
             self.captured[ref.value] = tensor
-            self._cells[id(tensor)] = tensor, Cell(self, Memory(ref, source=tensor), (), ref, ref)
+            self._cells[id(tensor)] = (
+                tensor,
+                Cell(self, TracedMemory(ref, source=tensor), (), ref, ref),
+            )
         return self._cells[id(tensor)][1]
 
-    def _layout_of(self, tensor: Tensor) -> Layout:
+    def _layout_of(self, tensor: Tensor) -> TracedLayout:
         if type(tensor) is StandIn and not self._descends_from(tensor.cell.recorder):
             self.refuse(Untraceable("keeps a tensor from a scan's step, or from another trace"))
         if type(tensor) is not StandIn and not is_ordinary(tensor):
@@ -328,7 +331,7 @@ class Recorder(PlainDispatchMode):
             return type(result)(map(self.tensors, result, real or [None] * len(result)))
         return result
 
-    def _views(self, base: Cell, view: View, result: Any, real: Any) -> Any:
+    def _views(self, base: Cell, view: ViewOp, result: Any, real: Any) -> Any:
         if type(result) is Ref:
             return self._tensor(result, real, base.memory, (*base.views, view))
         return [
@@ -337,9 +340,13 @@ class Recorder(PlainDispatchMode):
         ]
 
     def _tensor(
-        self, ref: Ref, real: Any = None, memory: Memory | None = None, views: tuple[View, ...] = ()
+        self,
+        ref: Ref,
+        real: Any = None,
+        memory: TracedMemory | None = None,
+        views: tuple[ViewOp, ...] = (),
     ) -> Any:
-        memory = memory or Memory(ref, constant=real is not None)
+        memory = memory or TracedMemory(ref, constant=real is not None)
         cell = Cell(self, memory, views, ref, memory.ref)
         if real is not None:
             self._cells[id(real)] = real, cell

@@ -34,7 +34,7 @@ def _resumed(recorder: Recorder) -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class Stage:
+class TracedStage:
     """`inputs` has the traced tensor, if there is one, that stands for each of `values`.
 
     A derivative's graph computes the function again, so the function must make no random draw.
@@ -52,7 +52,7 @@ class Stage:
 
     def derivative(
         self, seeded: Sequence[int], wanted: Sequence[int], *, again: bool, unit: bool = False
-    ) -> "tuple[Stage, list[int]]":
+    ) -> "tuple[TracedStage, list[int]]":
         """The stage from seeds for the outputs `seeded` to the gradients of the inputs `wanted`.
 
         Also gives those of `wanted` that the seeds reach. With `again` the new stage can itself be
@@ -76,5 +76,5 @@ class Stage:
             found = [g for g in gradients if g is not None]
             results = [recorder.value_of(g) for g in found]
         inputs = [*self.inputs, *given]
-        stage = Stage(recorder, inputs, values, found, results, recorder.effects[start:])
+        stage = TracedStage(recorder, inputs, values, found, results, recorder.effects[start:])
         return stage, reached

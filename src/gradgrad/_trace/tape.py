@@ -12,7 +12,7 @@ from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._ir.liveness import needed
 from gradgrad._torch.schemas import schema
-from gradgrad._torch.standins import Layout, Shapes
+from gradgrad._torch.standins import Shapes, TracedLayout
 from gradgrad._torch.symbolic import SYMBOLIC, expression
 from gradgrad._trace.lines import SourceLines
 
@@ -32,10 +32,10 @@ class Ref(NamedTuple):
     """A value on the tape, with the layout that the traced function sees."""
 
     value: Value
-    layout: Layout
+    layout: TracedLayout
 
 
-def new_ref(layout: Layout) -> Ref:
+def new_ref(layout: TracedLayout) -> Ref:
     return Ref(Value(layout.shape, layout.dtype, layout.device, layout.order), layout)
 
 
@@ -149,7 +149,7 @@ def _recorded(item: Any) -> Any:
 
 
 def _refs(layouts: Any, results: list[Value | None]) -> Any:
-    if type(layouts) is Layout:
+    if type(layouts) is TracedLayout:
         ref = new_ref(layouts)
         results.append(ref.value)
         return ref

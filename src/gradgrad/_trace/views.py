@@ -8,7 +8,7 @@ import torch
 aten = torch.ops.aten
 
 
-class View(NamedTuple):
+class ViewOp(NamedTuple):
     """Result number `index` (`None` for the only one) of `op(base, *args, **kwargs)`."""
 
     op: Any
@@ -43,7 +43,7 @@ _SCATTERS = {
 }
 
 
-def scattered(apply: Apply, base: Any, view: View, new: Any) -> Any:
+def scattered(apply: Apply, base: Any, view: ViewOp, new: Any) -> Any:
     """`base`, with `new` in the place that `view` shows. `apply(op, *args)` records a node."""
     op, args, sizes = view.op, view.args, list(base.layout.sizes)
     if op in SAME:
@@ -73,7 +73,7 @@ def scattered(apply: Apply, base: Any, view: View, new: Any) -> Any:
     return apply(aten.reshape.default, flat, sizes)
 
 
-def shown(apply: Apply, base: Any, view: View) -> Any:
+def shown(apply: Apply, base: Any, view: ViewOp) -> Any:
     """What `view` shows of `base`."""
     if view.op in SAME:
         return base

@@ -11,8 +11,10 @@ from gradgrad._backend.lower.views import Factor, View, aligned, broadcast_dim, 
 from gradgrad._ir.graph import Node, Size, Value
 from gradgrad._ir.primitives import (
     STILL,
+    AxisStep,
     Call,
     Gather,
+    Given,
     Join,
     Map,
     Number,
@@ -20,8 +22,6 @@ from gradgrad._ir.primitives import (
     Read,
     Reduce,
     Scatter,
-    Source,
-    Step,
     Unsupported,
 )
 from gradgrad._ir.sizes import Estimate, canonical, product
@@ -42,13 +42,13 @@ Column = tuple[Factor, ...]  # one axis of a space, as each operand sees it
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 
-def source_of(value: Value, call: Call | None = None) -> Source:
+def source_of(value: Value, call: Call | None = None) -> Given:
     stored = (canonical(value.shape[axis]) for axis in value.order or range(len(value.shape)))
     shape = tuple(extent for extent in stored if extent != 1)
-    return Source(shape=shape, dtype=value.dtype, value=value, call=call)
+    return Given(shape=shape, dtype=value.dtype, value=value, call=call)
 
 
-def source_view(source: Source) -> View:
+def source_view(source: Given) -> View:
     return view_of(source, tuple(map(canonical, source.value.shape)), source.value.order)
 
 
@@ -156,7 +156,7 @@ class Builder:
             return outer
         if outer.is_product or not read.is_whole(outer.space):
             return outer
-        rest = tuple(map(Step, range(len(inner.shape), len(inner.space))))
+        rest = tuple(map(AxisStep, range(len(inner.shape), len(inner.space))))
         access = Read(inner, read.steps + rest, read.starts)
         reads = tuple(operand.through(access) for operand in inner.reads)
         if not all(
@@ -317,7 +317,7 @@ def _in_memory_order(columns: list[Column]) -> list[Column]:
 
 
 def _result(op: Op, dims: Sequence[Sequence[Column]], kept: Sequence[Column]) -> View:
-    own = [tuple(Factor(c[0].extent, Step(_position(c, kept))) for c in dim) for dim in dims]
+    own = [tuple(Factor(c[0].extent, AxisStep(_position(c, kept))) for c in dim) for dim in dims]
     return View(op, (), (0,) * len(op.shape)).with_dims(own)
 
 

@@ -11,7 +11,7 @@ from gradgrad._backend.lower.arrays import Array, where
 from gradgrad._backend.lower.builder import FLOATS, source_view
 from gradgrad._backend.lower.rules import Result, lowers
 from gradgrad._backend.lower.structural import joined, narrowed
-from gradgrad._ir.primitives import STILL, Number, Source, Unsupported
+from gradgrad._ir.primitives import STILL, Given, Number, Unsupported
 
 # Each thread sums into a table of its own, which pays only while few rows of it stay empty.
 _SMALL_TABLE = 1 << 18
@@ -30,7 +30,7 @@ def _known(x: Array, axis: int, index: Array) -> list[int] | None:
         return None
     if isinstance(base, Number):
         positions = [int(base.value)] * index.shape[0]
-    elif isinstance(base, Source) and base in x.builder.constants:
+    elif isinstance(base, Given) and base in x.builder.constants:
         if index.view != source_view(base):
             return None
         positions = x.builder.constants[base].tolist()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from gradgrad._ir.primitives import Map, Op, Read, Reduce, Step, users_of, whole
+from gradgrad._ir.primitives import AxisStep, Map, Op, Read, Reduce, users_of, whole
 
 # Each addition copies the terms gathered so far, so a longer sum is gathered in pieces.
 _MOST_TERMS = 128
@@ -37,7 +37,7 @@ def gather_sums(ops: Sequence[Op], exported: Collection[Op]) -> None:
 def _operands(term: Read) -> list[Read]:
     """The operands of a product, over the axes of the sum and then the product's summed axes."""
     product = term.base
-    summed = map(Step, range(len(product.shape), len(product.space)))
+    summed = map(AxisStep, range(len(product.shape), len(product.space)))
     access = term._replace(steps=(*term.steps, *summed))
     return [read.through(access) for read in product.reads]
 

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 
 from gradgrad._ir.graph import Size
-from gradgrad._ir.primitives import STILL, Op, Read, Step, Unsupported
+from gradgrad._ir.primitives import STILL, AxisStep, Op, Read, Unsupported
 from gradgrad._ir.sizes import canonical, product, quotient
 
 
 class Factor(NamedTuple):
     extent: Size
-    step: Step
+    step: AxisStep
 
     def split(self, outer: Size, inner: Size) -> tuple["Factor", "Factor"]:
         along, by = self.step
-        stride = STILL if along is None else Step(along, canonical(by * inner))
+        stride = STILL if along is None else AxisStep(along, canonical(by * inner))
         return Factor(outer, stride), Factor(inner, self.step)
 
 
@@ -107,7 +107,7 @@ class View(NamedTuple):
             if along is not None:
                 starts[along] = canonical(starts[along] + start * by)
                 by = canonical(by * stride)
-            dim = () if length == 1 else (Factor(length, Step(along, by)),)
+            dim = () if length == 1 else (Factor(length, AxisStep(along, by)),)
         dims = (*self.dims[:axis], dim, *self.dims[axis + 1 :])
         return self._replace(dims=dims, starts=tuple(starts))
 
@@ -129,7 +129,7 @@ def view_of(op: Op, shape: Sequence[Size], order: Sequence[int] | None = None) -
     """All of `op`, whose axes are those of `shape` in `order`, less any of length 1."""
     axes = [axis for axis in order or range(len(shape)) if shape[axis] != 1]
     dims = tuple(
-        () if extent == 1 else (Factor(extent, Step(axes.index(axis))),)
+        () if extent == 1 else (Factor(extent, AxisStep(axes.index(axis))),)
         for axis, extent in enumerate(shape)
     )
     return View(op, dims, (0,) * len(axes))

@@ -33,7 +33,7 @@ from gradgrad._ir.primitives import (
     Scatter,
     whole,
 )
-from gradgrad._ir.primitives import Step as Move
+from gradgrad._ir.primitives import AxisStep as Move
 from gradgrad._ir.sizes import canonical, product, row_major
 
 _CHEAP = frozenset(["add", "sub", "mul", "neg", "lt", "le", "eq", "where", "cast", "abs"])

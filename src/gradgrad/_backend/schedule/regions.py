@@ -9,7 +9,7 @@ from typing import Any
 from gradgrad._backend.schedule.cycles import Unit
 from gradgrad._backend.schedule.tiling import Tiling, counts, is_native, stays_in_tile
 from gradgrad._ir.graph import Size
-from gradgrad._ir.primitives import Call, Map, Op, Source
+from gradgrad._ir.primitives import Call, Given, Map, Op
 from gradgrad._ir.sizes import Estimate
 
 
@@ -53,7 +53,7 @@ def _staged(
         work[kind[head]] += 0 if isinstance(op, Call) else estimate(*op.space)
         apart = [read.base for read in op.reads if not stays_in_tile(op, read, tilings)]
         for needed in op.needs():
-            maker = needed.call if isinstance(needed, Source) else needed
+            maker = needed.call if isinstance(needed, Given) else needed
             if maker is not None and maker in unit_of and unit_of[maker] is not unit:
                 waiting[head] += 1
                 followers = later if needed in apart or isinstance(op, Call) else soon

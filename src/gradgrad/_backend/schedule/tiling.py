@@ -11,13 +11,13 @@ from gradgrad._ir.primitives import (
     Call,
     Carry,
     Gather,
+    Given,
     Join,
     Number,
     Op,
     Read,
     Reduce,
     Scatter,
-    Source,
 )
 from gradgrad._ir.sizes import Estimate, product
 
@@ -58,7 +58,7 @@ NO_ROWS = Tiling((), ())
 
 
 def is_native(op: Op) -> bool:
-    return not isinstance(op, Source | Call | Number)
+    return not isinstance(op, Given | Call | Number)
 
 
 def work_of(op: Op, estimate: Estimate) -> float:

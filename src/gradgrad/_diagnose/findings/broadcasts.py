@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Broadcast, Step, downstream, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import Broadcast, KernelRun, downstream, upstream
 
 _ERROR_TERMS = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "pow", "abs"})
 _REDUCTIONS = ("sum", "mean", "linalg_vector_norm", "norm", "max", "amax")
 
 
-def broadcasts(run: Evaluation) -> Iterator[Finding]:
+def broadcasts(run: WatchedRun) -> Iterator[Finding]:
     calls = {found.call for found in run.calls.broadcasts}
     steps = [step for step in run.steps if not step.order]
     made = [step for step in steps if step.call in calls]
@@ -32,7 +32,9 @@ def broadcasts(run: Evaluation) -> Iterator[Finding]:
             )
 
 
-def _is_accident(found: Broadcast, own: list[Step], steps: list[Step], made: list[Step]) -> bool:
+def _is_accident(
+    found: Broadcast, own: list[KernelRun], steps: list[KernelRun], made: list[KernelRun]
+) -> bool:
     # A tensor set against itself is a table of pairs.
     if found.column is found.vector and found.axis_added:
         return False

@@ -4,13 +4,13 @@ from torch import Tensor, nn
 
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.record import upstream
 
 _COPYING = ("clone", "copy_", "_to_copy", "detach")
 
 
-def copies_trained(run: Evaluation) -> list[Tensor]:
+def copies_trained(run: WatchedRun) -> list[Tensor]:
     """The parameters of the loss's graph that were made, in this run, from other weights."""
     found: list[Tensor] = []
     for x in run.leaves:
@@ -23,7 +23,7 @@ def copies_trained(run: Evaluation) -> list[Tensor]:
     return found
 
 
-def throwaway_copy(run: Evaluation, parameter: Tensor) -> Finding:
+def throwaway_copy(run: WatchedRun, parameter: Tensor) -> Finding:
     return wording.finding(
         run,
         "inert_term",

@@ -11,15 +11,15 @@ from gradgrad._autodiff.graph_errors import Diagnosis, diagnose
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import missing_create_graph
 from gradgrad._diagnose.report import Finding, Kind
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Call, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import UserCall, upstream
 from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.engine import unpacking_error
 from gradgrad.errors import DerivativeError, RowsCoupledError, StaleGraphError
 
 
-def failure(run: Evaluation, error: RuntimeError) -> Finding:
+def failure(run: WatchedRun, error: RuntimeError) -> Finding:
     """The finding behind `error`, which is raised again if it is not about derivatives."""
     here = _place(run, error)
     original = error.__cause__ if isinstance(error, DerivativeError) else error
@@ -60,21 +60,21 @@ def failure(run: Evaluation, error: RuntimeError) -> Finding:
     return wording.finding(run, kind, here, diagnosis.cause, fault.cure)
 
 
-def failed_backward(run: Evaluation, error: RuntimeError, lost: list[Finding]) -> list[Finding]:
+def failed_backward(run: WatchedRun, error: RuntimeError, lost: list[Finding]) -> list[Finding]:
     """The finding for a gradient that raises, unless it follows from one of `lost`."""
     failed = failure(run, error)
     # A derivative that keeps no graph frees that of the forward pass too: one fault.
     return [] if lost and failed.kind == "stale_graph" and "freed" in failed.message else [failed]
 
 
-def _lacks_rule(run: Evaluation, call: Call, why: str) -> Finding:
+def _lacks_rule(run: WatchedRun, call: UserCall, why: str) -> Finding:
     cause = f"{wording.subject_of(run, call)} cannot be differentiated as the loss needs. {why}"
     return wording.finding(
         run, "not_differentiable", call, wording.sentence(cause), wording.mend(call)
     )
 
 
-def _place(run: Evaluation, error: BaseException) -> Call:
+def _place(run: WatchedRun, error: BaseException) -> UserCall:
     """The last line of the user's that `error` passed through."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [
@@ -83,10 +83,10 @@ def _place(run: Evaluation, error: BaseException) -> Call:
     if not lines:
         return run.places.start
     last = run.places.last
-    return last if last.location == lines[-1] else Call("", lines[-1])
+    return last if last.location == lines[-1] else UserCall("", lines[-1])
 
 
-def _refusal(run: Evaluation, error: DerivativeError, here: Call) -> Finding:
+def _refusal(run: WatchedRun, error: DerivativeError, here: UserCall) -> Finding:
     """One of gradgrad's own errors, which already says what to do."""
     kind: Kind = "not_differentiable"
     if isinstance(error, RowsCoupledError | StaleGraphError):
@@ -97,7 +97,7 @@ def _refusal(run: Evaluation, error: DerivativeError, here: Call) -> Finding:
     return wording.finding(run, kind, next(named, here), str(error))
 
 
-def _stale(run: Evaluation, diagnosis: Diagnosis, here: Call) -> Finding:
+def _stale(run: WatchedRun, diagnosis: Diagnosis, here: UserCall) -> Finding:
     fault, origin = diagnosis.fault, diagnosis.origin
 
     def is_stale(node: Node) -> bool:
@@ -118,7 +118,7 @@ def _stale(run: Evaluation, diagnosis: Diagnosis, here: Call) -> Finding:
     return wording.finding(run, "stale_graph", here, fault.cause, fault.cure)
 
 
-def _call_of(run: Evaluation, operator: str) -> Call | None:
+def _call_of(run: WatchedRun, operator: str) -> UserCall | None:
     """The call that ran the kernel that PyTorch's error names."""
     name = operator.rpartition(":")[2].strip("_")
     stem = name.partition("_backward")[0]

@@ -7,18 +7,18 @@ from torch import Tensor
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.trips import differentiated, trips
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import KernelRun, UserCall, downstream, passes_change, upstream
 from gradgrad._effects.walk import nodes_below
 
 _UPDATES = ("add", "sub", "rsub", "addcmul", "addcdiv", "_foreach_add", "_foreach_sub")
 
 
-def lost_graphs(run: Evaluation) -> list[Finding]:
+def lost_graphs(run: WatchedRun) -> list[Finding]:
     return [*_inert_terms(run), *_opaque_backwards(run), *trips(run)]
 
 
-def no_graph_at_all(run: Evaluation) -> list[Finding]:
+def no_graph_at_all(run: WatchedRun) -> list[Finding]:
     """For a loss that would train nothing."""
     older_graphs = {x.grad_fn for x in run.kernels.outside} - {None}
     if set(run.leaves) & set(run.weights) or older_graphs & set(nodes_below([run.loss.grad_fn])):
@@ -44,7 +44,7 @@ def no_graph_at_all(run: Evaluation) -> list[Finding]:
     return [wording.finding(run, "inert_term", call, cause, reason)]
 
 
-def loses_graph(step: Step) -> bool:
+def loses_graph(step: KernelRun) -> bool:
     """Whether `step` goes on without a graph from a value that its own call made with one."""
     made = (parent for parent in step.parents if parent.call is step.call)
     return (
@@ -54,7 +54,7 @@ def loses_graph(step: Step) -> bool:
     )
 
 
-def reaches_loss_as_a_term(run: Evaluation, starts: list[Step], by: list[Tensor]) -> bool:
+def reaches_loss_as_a_term(run: WatchedRun, starts: list[KernelRun], by: list[Tensor]) -> bool:
     """Whether the loss is a function of `starts`, a derivative by `by`, in its own right.
 
     It is not if the derivative only says where to evaluate the model, as in an adversarial or an
@@ -64,14 +64,16 @@ def reaches_loss_as_a_term(run: Evaluation, starts: list[Step], by: list[Tensor]
     stepped = run.moving.intersection(run.writers(by))
     found = set(starts)
 
-    def carries(step: Step) -> bool:
+    def carries(step: KernelRun) -> bool:
         others = {parent for parent in step.parents if parent not in found}
         name = step.name.rstrip("_")
         if step.order or not passes_change(step):
             return passes_change(step)
         if others & layers or (name in ("add", "sub") and others & stepped):
             return False
-        is_factor = all(p in step.loose and set(p.shape) <= {1} for p in set(step.parents) - others)
+        is_factor = all(
+            p in step.untracked and set(p.shape) <= {1} for p in set(step.parents) - others
+        )
         return not (
             name in ("mul", "div") and is_factor and step.tracked and others - run.weight_steps
         )
@@ -82,7 +84,7 @@ def reaches_loss_as_a_term(run: Evaluation, starts: list[Step], by: list[Tensor]
     return run.kernels.writer(run.loss) in found
 
 
-def missing_create_graph(run: Evaluation, call: Call, effect: str) -> Finding:
+def missing_create_graph(run: WatchedRun, call: UserCall, effect: str) -> Finding:
     return wording.finding(
         run,
         "inert_term",
@@ -94,16 +96,16 @@ def missing_create_graph(run: Evaluation, call: Call, effect: str) -> Finding:
     )
 
 
-def _dropped(run: Evaluation) -> dict[Call, list[Step]]:
+def _dropped(run: WatchedRun) -> dict[UserCall, list[KernelRun]]:
     """The steps that lost their graph unasked, by the call that lost it."""
-    dropped: dict[Call, list[Step]] = {}
+    dropped: dict[UserCall, list[KernelRun]] = {}
     for step in run.steps:
         if step.dropped_by is not None:
             dropped.setdefault(step.dropped_by, []).append(step)
     return dropped
 
 
-def _inert_terms(run: Evaluation) -> Iterator[Finding]:
+def _inert_terms(run: WatchedRun) -> Iterator[Finding]:
     trained = set(run.writers(run.leaves)) & run.weight_steps
     for call, steps in _dropped(run).items():
         rewrapped = call.name not in ("grad", "backward")
@@ -127,21 +129,21 @@ def _inert_terms(run: Evaluation) -> Iterator[Finding]:
             yield missing_create_graph(run, call, effect)
 
 
-def _cuts_a_slope(run: Evaluation, call: Call, steps: list[Step]) -> bool:
+def _cuts_a_slope(run: WatchedRun, call: UserCall, steps: list[KernelRun]) -> bool:
     """Whether `steps` lie between a weight and the loss, or inside a derivative in the loss."""
     sources = upstream(run.calls.rewrapped.get(call, ()), passes_change)
     of_weights = not sources.isdisjoint(run.weight_steps) and not run.used.isdisjoint(steps)
     return of_weights or not differentiated(run, sources).isdisjoint(steps)
 
 
-def _is_target(run: Evaluation, steps: list[Step]) -> bool:
+def _is_target(run: WatchedRun, steps: list[KernelRun]) -> bool:
     """Whether `steps` are still unreduced when they first meet something with a graph."""
     after = downstream(run.steps, steps)
     meeting = next((step for step in run.steps if step.tracked and step in after), None)
     return meeting is not None and any(set(p.shape) - {1} for p in meeting.parents if p in after)
 
 
-def _opaque_backwards(run: Evaluation) -> Iterator[Finding]:
+def _opaque_backwards(run: WatchedRun) -> Iterator[Finding]:
     """Backwards that leave autograd, and whose results the loss goes on to differentiate."""
     for step in run.steps:
         call = step.call
@@ -152,7 +154,7 @@ def _opaque_backwards(run: Evaluation) -> Iterator[Finding]:
             yield wording.opaque_backward(run, call)
 
 
-def _constant_backward(run: Evaluation, call: Call) -> Finding:
+def _constant_backward(run: WatchedRun, call: UserCall) -> Finding:
     if wording.leaves_autograd(call.func):
         return wording.opaque_backward(run, call)
     cause = (
@@ -162,7 +164,7 @@ def _constant_backward(run: Evaluation, call: Call) -> Finding:
     return wording.finding(run, "wrong_derivative", call, cause, wording.use_register(call.func))
 
 
-def first_order_steps(run: Evaluation) -> list[str]:
+def first_order_steps(run: WatchedRun) -> list[str]:
     """Notes on inner steps whose gradient has no graph, as in first-order MAML."""
     notes = []
     for call, steps in _dropped(run).items():
@@ -179,7 +181,7 @@ def first_order_steps(run: Evaluation) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _steps_weights(run: Evaluation, steps: list[Step], by: list[Tensor]) -> bool:
+def _steps_weights(run: WatchedRun, steps: list[KernelRun], by: list[Tensor]) -> bool:
     after, stepped = downstream(run.steps, steps), set(run.writers(by))
     updates = (step for step in after & run.used if step.name.rstrip("_") in _UPDATES)
     return any(not stepped.isdisjoint(step.parents) for step in updates)

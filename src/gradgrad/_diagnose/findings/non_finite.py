@@ -4,8 +4,8 @@ from torch import Tensor
 
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Step, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import KernelRun, upstream
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._torch.subclasses import plain
 
@@ -46,13 +46,13 @@ def all_finite(tensors: list[Tensor]) -> bool:
 
 
 def non_finite(subject: Subject) -> Finding:
-    with Evaluation(subject) as run:
+    with WatchedRun(subject) as run:
         run.kernels.notes_non_finite = True
         run.forward()
         return first_non_finite(run, run.backward() if all_finite([run.loss]) else {})
 
 
-def first_non_finite(run: Evaluation, gradients: dict[Tensor, Tensor]) -> Finding:
+def first_non_finite(run: WatchedRun, gradients: dict[Tensor, Tensor]) -> Finding:
     """For a run whose steps have noted their NaNs and infinities."""
     in_loss = not all_finite([run.loss])
     spoilt = [run.loss] if in_loss else [g for g in gradients.values() if not all_finite([g])]
@@ -85,18 +85,18 @@ def first_non_finite(run: Evaluation, gradients: dict[Tensor, Tensor]) -> Findin
     )
 
 
-def _is_bad(step: Step) -> bool:
+def _is_bad(step: KernelRun) -> bool:
     return step.nan or step.infinite
 
 
-def _spoils(step: Step) -> bool:
+def _spoils(step: KernelRun) -> bool:
     if step.nan:
         return True
     asked = step.name.rstrip("_") in ("masked_fill", "fill", "where", "constant_pad_nd")
     return bool(step.parents) and not asked and not any(map(_is_bad, step.parents))
 
 
-def _discarding_where(run: Evaluation, origin: Step) -> Step | None:
+def _discarding_where(run: WatchedRun, origin: KernelRun) -> KernelRun | None:
     """A `where` that hides a bad value of the call that `origin` belongs to."""
     spoilt = {step for step in run.steps if step.call is origin.call and not step.order}
     for step in run.steps:

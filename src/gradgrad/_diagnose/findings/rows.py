@@ -7,8 +7,8 @@ from torch import Tensor
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import reaches_loss_as_a_term
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Call, Step, downstream, passes_change, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import KernelRun, UserCall, downstream, passes_change, upstream
 from gradgrad._operators.rows import mixing_node
 from gradgrad._torch.functorch import unwrapped
 
@@ -17,7 +17,7 @@ _STATISTICS = ("mean", "var", "std", "var_mean", "std_mean", "_softmax", "_log_s
 _JOINS = ("index", "index_add", "index_select", "scatter_add", "scatter_reduce", "_cdist_forward")
 
 
-def coupled_rows(run: Evaluation) -> Iterator[Finding]:
+def coupled_rows(run: WatchedRun) -> Iterator[Finding]:
     if not any(map(_is_statistic, run.steps)):
         return
     for taken in run.calls.derivatives:
@@ -50,21 +50,21 @@ def coupled_rows(run: Evaluation) -> Iterator[Finding]:
                 )
 
 
-def _is_statistic(step: Step) -> bool:
+def _is_statistic(step: KernelRun) -> bool:
     return step.name in _STATISTICS or "batch_norm" in step.name
 
 
-def _is_pairwise(step: Step, rows: int) -> bool:
+def _is_pairwise(step: KernelRun, rows: int) -> bool:
     return len(step.shape) > 2 and step.shape[:2] == (rows, rows)
 
 
-def _has_same_rows(y: Tensor, x: Tensor, run: Evaluation) -> bool:
+def _has_same_rows(y: Tensor, x: Tensor, run: WatchedRun) -> bool:
     if unwrapped(x) is not x or x in set(run.weights):
         return False
     return y.dim() > 0 and x.dim() > 0 and len(y) == len(x) > 1
 
 
-def _mixer(run: Evaluation, y: Tensor, x: Tensor) -> Call | None:
+def _mixer(run: WatchedRun, y: Tensor, x: Tensor) -> UserCall | None:
     try:
         node = mixing_node(y, x)
     except RuntimeError:  # The loss's own backward pass will fail too, and say why.

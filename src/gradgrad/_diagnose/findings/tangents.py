@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.ledger import COARSE, FINE, SIDES, Scale, centred
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.places import in_custom_forward
-from gradgrad._diagnose.watch.record import Call, Step, upstream
+from gradgrad._diagnose.watch.record import KernelRun, UserCall, upstream
 from gradgrad._diagnose.watch.shadow import Constants, Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._torch.functorch import transform_depth, unwrapped
@@ -27,7 +27,7 @@ from gradgrad._torch.pytree import tensors_in
 _MOST_PASSES = 4
 
 
-def forward_passes(run: Evaluation) -> int:
+def forward_passes(run: WatchedRun) -> int:
     """How many of the loss's forward-mode passes to examine."""
     steps = [step for step in run.steps[: run.forward_steps] if step.call.in_forward_mode]
     # `no_grad` stops no tangent, so the values that it holds are no constants to forward mode.
@@ -50,9 +50,9 @@ def wrong_tangents(subject: Subject, passes: int) -> list[Finding]:
 class _Pass(TorchFunctionMode):
     """Moves the primals of one pass, and notes primal and tangent at its end, or `everywhere`."""
 
-    def __init__(self, run: Evaluation, index: int, distance: float, everywhere: bool) -> None:
+    def __init__(self, run: WatchedRun, index: int, distance: float, everywhere: bool) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[KernelRun] = []
         # The last axis holds a primal and its tangent, so that `vmap` lays both out alike.
         self.pairs: list[Tensor] = []
         self._run, self._index, self._distance, self._everywhere = run, index, distance, everywhere
@@ -94,12 +94,12 @@ class _Pass(TorchFunctionMode):
 
 def _first_wrong(
     subject: Subject, index: int, *, everywhere: bool
-) -> tuple[Evaluation, Step] | None:
+) -> tuple[WatchedRun, KernelRun] | None:
     """The step that makes the first wrong tangent of a pass, with its evaluation."""
     constants = Constants()
 
-    def observe(distance: float) -> tuple[Evaluation, _Pass]:
-        with Evaluation(subject, wide=True, constants=constants) as run:
+    def observe(distance: float) -> tuple[WatchedRun, _Pass]:
+        with WatchedRun(subject, wide=True, constants=constants) as run:
             seen = _Pass(run, index, distance, everywhere)
             run.forward(seen)
         constants.rewind()
@@ -131,7 +131,7 @@ def _wrong(here: Tensor, *sides: Tensor, scale: Scale) -> Tensor:
     return (error > allowed) & ((left - right).abs() <= scale.unevenness * error)
 
 
-def _finding(run: Evaluation, step: Step) -> Finding:
+def _finding(run: WatchedRun, step: KernelRun) -> Finding:
     call = step.call
     # An outer pass sees nothing of what happens inside an inner one.
     inner = [d.results[0] for d in run.calls.derivatives if d.call.name == "unpack_dual"]
@@ -145,7 +145,7 @@ def _finding(run: Evaluation, step: Step) -> Finding:
     return wording.finding(run, "wrong_derivative", call, cause, cure)
 
 
-def _doubtful(calls: list[Call]) -> Call | None:
+def _doubtful(calls: list[UserCall]) -> UserCall | None:
     suspects = [call for call in calls if call.in_forward_mode]
     custom = (call for call in suspects if call.is_custom)
     return next(custom, None) or next(filter(wording.has_twin, suspects), None)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
-from gradgrad._diagnose.watch.evaluation import Evaluation
-from gradgrad._diagnose.watch.record import Export, Step, passes_change, upstream
+from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.record import Export, KernelRun, passes_change, upstream
 from gradgrad._ir.location import Location
 from gradgrad._torch.functorch import unwrapped
 
@@ -29,7 +29,7 @@ _AS_NUMBER = (
 )
 
 
-def trips(run: Evaluation) -> Iterator[Finding]:
+def trips(run: WatchedRun) -> Iterator[Finding]:
     for export in {e.call.location: e for e in run.calls.exports}.values():
         sources = upstream([export.source], lambda s: s.name == "detach" or passes_change(s))
         of_weights = not sources.isdisjoint(run.weight_steps)
@@ -47,25 +47,27 @@ def trips(run: Evaluation) -> Iterator[Finding]:
             yield wording.finding(run, "not_differentiable", export.call, *lines)
 
 
-def differentiated(run: Evaluation, sources: set[Step]) -> set[Step]:
+def differentiated(run: WatchedRun, sources: set[KernelRun]) -> set[KernelRun]:
     """The steps behind each output that the loss differentiates by one of `sources`."""
     outputs = [y for by, ys in run.calls.functions if not sources.isdisjoint(by) for y in ys]
     return upstream(run.writers(outputs), passes_change)
 
 
-def _array_returns(run: Evaluation, export: Export, needed: set[Step]) -> bool:
+def _array_returns(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
     places = [i for i, (step, _) in enumerate(run.kernels.imports) if step in needed]
 
-    def imports(again: Evaluation) -> list[Tensor]:
+    def imports(again: WatchedRun) -> list[Tensor]:
         return [x for i, (_, x) in enumerate(again.kernels.imports) if i in places]
 
     return bool(places) and _changes(run, export.call.location, imports)
 
 
-def _number_returns(run: Evaluation, export: Export, sources: set[Step], of_weights: bool) -> bool:
+def _number_returns(
+    run: WatchedRun, export: Export, sources: set[KernelRun], of_weights: bool
+) -> bool:
     places = [i for i, (by, _) in enumerate(run.calls.functions) if not sources.isdisjoint(by)]
 
-    def results(again: Evaluation) -> list[Tensor]:
+    def results(again: WatchedRun) -> list[Tensor]:
         outputs = [y for i, (_, ys) in enumerate(again.calls.functions) if i in places for y in ys]
         return [again.loss, *outputs] if of_weights else outputs
 
@@ -73,25 +75,25 @@ def _number_returns(run: Evaluation, export: Export, sources: set[Step], of_weig
 
 
 def _changes(
-    run: Evaluation, export: Location, observe: Callable[[Evaluation], list[Tensor]]
+    run: WatchedRun, export: Location, observe: Callable[[WatchedRun], list[Tensor]]
 ) -> bool:
     """Whether any of the observed tensors changes when what is exported does."""
 
-    def observed(jolted: Location | None) -> list[Tensor]:
-        with Evaluation(run.subject, wide=True) as again:
-            again.calls.jolted = jolted
+    def observed(perturbed: Location | None) -> list[Tensor]:
+        with WatchedRun(run.subject, wide=True) as again:
+            again.calls.perturbed = perturbed
             again.forward()
             return [again.shadows.read(unwrapped(x).detach()).clone() for x in observe(again)]
 
-    first, second, jolted = observed(None), observed(None), observed(export)
+    first, second, perturbed = observed(None), observed(None), observed(export)
     # A tensor that differs of its own accord, such as noise, proves nothing.
     return any(
         torch.equal(a, b) and not torch.equal(a, c)
-        for a, b, c in zip(first, second, jolted, strict=False)
+        for a, b, c in zip(first, second, perturbed, strict=False)
     )
 
 
-def _seems_to_return(run: Evaluation, export: Export, needed: set[Step]) -> bool:
+def _seems_to_return(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
     """For a program that cannot run again: whether a value like the export's comes back."""
     if export.is_number:
         return any(step.call in export.readers for step in needed)

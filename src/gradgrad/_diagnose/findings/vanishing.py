@@ -7,9 +7,9 @@ from torch import Tensor
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import move
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.nearby import Nearby
-from gradgrad._diagnose.watch.record import Derivative, Step, passes_change, upstream
+from gradgrad._diagnose.watch.record import InnerDerivative, KernelRun, passes_change, upstream
 from gradgrad._torch.functorch import unwrapped
 
 _HIGHER_OPERATORS = ("hessian", "laplacian", "partials", "taylor", "hvp")
@@ -18,7 +18,7 @@ _TERMS = ("partials", "taylor")
 _PIECEWISE_LINEAR = ("relu", "leaky_relu", "prelu", "rrelu", "relu6", "hardtanh", "abs")
 
 
-def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
+def vanishing_derivatives(run: WatchedRun) -> Callable[[], list[Finding]]:
     """A function that gives the findings, to be called once `run` is over."""
     suspects = {key: found for key in _zeros(run) if (found := _finding(run, *key))}
     subject, weights = run.subject, run.weights
@@ -30,7 +30,7 @@ def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
         if not suspects:
             return []
         # A layer that starts at zero gives zeros too, but only until the first step.
-        with Evaluation(subject, wide=True) as moved:
+        with WatchedRun(subject, wide=True) as moved:
             move(moved, weights, seed=0, distance=1e-3)
             moved.forward()
             return [suspects[key] for key in _zeros(moved) if key in suspects]
@@ -39,7 +39,7 @@ def vanishing_derivatives(run: Evaluation) -> Callable[[], list[Finding]]:
 
 
 def _zeros(
-    run: Evaluation, read: Callable[[Tensor], Tensor] = Tensor.detach
+    run: WatchedRun, read: Callable[[Tensor], Tensor] = Tensor.detach
 ) -> list[tuple[int, int]]:
     """The results that are all zeros, as (derivative, result)."""
     found = []
@@ -50,7 +50,7 @@ def _zeros(
     return found
 
 
-def _finding(run: Evaluation, index: int, position: int) -> Finding | None:
+def _finding(run: WatchedRun, index: int, position: int) -> Finding | None:
     derivatives = run.calls.derivatives
     taken, result = derivatives[index], derivatives[index].results[position]
     if result is not None and (not result.numel() or run.kernels.writer(result) not in run.used):
@@ -79,7 +79,7 @@ def _finding(run: Evaluation, index: int, position: int) -> Finding | None:
     return _flat_model(run, taken, sources)
 
 
-def _is_apart(run: Evaluation, taken: Derivative) -> bool:
+def _is_apart(run: WatchedRun, taken: InnerDerivative) -> bool:
     """Whether the results are zeros that `materialize_grads` put in place of nothing."""
     results = run.writers(taken.results)
     return (
@@ -89,7 +89,7 @@ def _is_apart(run: Evaluation, taken: Derivative) -> bool:
     )
 
 
-def _flat_model(run: Evaluation, taken: Derivative, sources: set[Step]) -> Finding:
+def _flat_model(run: WatchedRun, taken: InnerDerivative, sources: set[KernelRun]) -> Finding:
     calls = (step.call for step in run.steps if step in sources)
     kink = next((call for call in calls if call.name in _PIECEWISE_LINEAR), None)
     why = (

@@ -7,18 +7,18 @@ from typing import Any
 from gradgrad._autodiff.composites import hides_twins
 from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.report import Finding, Kind
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.places import definition
-from gradgrad._diagnose.watch.record import Call
+from gradgrad._diagnose.watch.record import UserCall
 
 
-def finding(run: Evaluation, kind: Kind, call: Call, *lines: str) -> Finding:
+def finding(run: WatchedRun, kind: Kind, call: UserCall, *lines: str) -> Finding:
     if call.entry is not None:
         lines = (f"Your code comes to this line from {call.entry}.", *lines)
     return Finding(kind, "\n".join(lines), call.location, run.subject.path(call))
 
 
-def subject_of(run: Evaluation, call: Call) -> str:
+def subject_of(run: WatchedRun, call: UserCall) -> str:
     """`call`, as the subject of a sentence."""
     name = f"`{call.name}`"
     if call.is_custom:
@@ -59,7 +59,7 @@ def sentence(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def opaque_backward(run: Evaluation, call: Call) -> Finding:
+def opaque_backward(run: WatchedRun, call: UserCall) -> Finding:
     why = "is `once_differentiable`" if is_once_differentiable(call.func) else "leaves autograd"
     return finding(
         run,
@@ -70,11 +70,11 @@ def opaque_backward(run: Evaluation, call: Call) -> Finding:
     )
 
 
-def has_twin(call: Call) -> bool:
+def has_twin(call: UserCall) -> bool:
     return is_mended(call.func) or (type(call.func) is FunctionType and hides_twins(call.func))
 
 
-def mend(call: Call) -> str:
+def mend(call: UserCall) -> str:
     """The cure for an operator of PyTorch's whose rule is wrong or missing."""
     if has_twin(call):
         return (

@@ -9,12 +9,12 @@ from torch import Tensor
 from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.findings.lost_graphs import loses_graph
-from gradgrad._diagnose.ledger import COARSE, FINE, Fault, Scale
+from gradgrad._diagnose.ledger import COARSE, FINE, Scale, WrongNode
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import Slopes
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.places import definition
-from gradgrad._diagnose.watch.record import Pass, upstream
+from gradgrad._diagnose.watch.record import BackwardPass, upstream
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._effects.walk import nodes_below
@@ -87,13 +87,15 @@ def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list
     faults, run = slopes.faults(seed, scale)
     taken = {(step.call, step.order) for step in run.steps[: run.forward_steps]}
 
-    def counts(fault: Fault) -> bool:
+    def counts(fault: WrongNode) -> bool:
         return (not only_taken or (fault.call, fault.order) in taken) and _is_trusted(fault, scale)
 
     return blame(run, faults, counts)
 
 
-def blame(run: Evaluation, faults: list[Fault], counts: Callable[[Fault], bool]) -> list[Finding]:
+def blame(
+    run: WatchedRun, faults: list[WrongNode], counts: Callable[[WrongNode], bool]
+) -> list[Finding]:
     """A finding for each fault that `counts`, at the call where it began."""
     computing = {step.call for step in run.steps if not step.order}
     faults = [fault for fault in faults if fault.call in computing or not _only_reroutes(fault)]
@@ -104,7 +106,7 @@ def blame(run: Evaluation, faults: list[Fault], counts: Callable[[Fault], bool])
     return [_finding(run, fault) for fault in found]
 
 
-def _is_trusted(fault: Fault, scale: Scale) -> bool:
+def _is_trusted(fault: WrongNode, scale: Scale) -> bool:
     if scale is FINE:
         # Its forward may have rounded the whole step away.
         return not (fault.call.is_custom and fault.order == 1)
@@ -112,7 +114,7 @@ def _is_trusted(fault: Fault, scale: Scale) -> bool:
     return fault.call.is_custom or is_mended(fault.call.func)
 
 
-def _cause(run: Evaluation, fault: Fault) -> Fault | None:
+def _cause(run: WatchedRun, fault: WrongNode) -> WrongNode | None:
     """The fault, moved to where it began. None if it is no fault.
 
     A sound call loses slope too if it is given a value that moves but has no graph. Either
@@ -131,7 +133,7 @@ def _cause(run: Evaluation, fault: Fault) -> Fault | None:
     return None
 
 
-def _only_reroutes(fault: Fault) -> bool:
+def _only_reroutes(fault: WrongNode) -> bool:
     """Whether a Function that computes nothing cuts a gradient, or ties it to a constant.
 
     That is `detach` by another name, as in the time steps of an adaptive solver.
@@ -139,7 +141,7 @@ def _only_reroutes(fault: Fault) -> bool:
     return fault.call.is_custom and abs(fault.error - 1) <= FINE.tolerance
 
 
-def _finding(run: Evaluation, fault: Fault) -> Finding:
+def _finding(run: WatchedRun, fault: WrongNode) -> Finding:
     call, order, error, _ = fault
     subject = wording.subject_of(run, call)
     if call.is_custom and order > 1 and wording.leaves_autograd(call.func):
@@ -167,7 +169,7 @@ def _finding(run: Evaluation, fault: Fault) -> Finding:
     return wording.finding(run, "wrong_derivative", call, cause, hint)
 
 
-def new_functions(backward: Pass, known: set[type]) -> set[type]:
+def new_functions(backward: BackwardPass, known: set[type]) -> set[type]:
     """The user's custom Functions that an inner derivative goes through, but for the `known`."""
     if backward.trains:
         return set()
@@ -181,7 +183,7 @@ def _is_the_users(custom: type) -> bool:
     return any(definition(vars(base).get("forward")) for base in custom.__mro__)
 
 
-def inner_passes(run: Evaluation) -> list[int]:
+def inner_passes(run: WatchedRun) -> list[int]:
     """For each custom Function, the first inner derivative through it, by its number.
 
     A wrong `backward` there spoils the loss's value, and the gradient may be true to that value.

@@ -13,8 +13,15 @@ from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.examined import EVALUATED
 from gradgrad._diagnose.watch import likeness
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
-from gradgrad._diagnose.watch.record import Broadcast, Call, Derivative, Export, Pass, Step
-from gradgrad._diagnose.watch.steps import Steps
+from gradgrad._diagnose.watch.record import (
+    BackwardPass,
+    Broadcast,
+    Export,
+    InnerDerivative,
+    KernelRun,
+    UserCall,
+)
+from gradgrad._diagnose.watch.steps import KernelWatcher
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._ir.location import Location, is_user_file, running_frames
 from gradgrad._torch.dispatch import has_memory, running_node
@@ -32,23 +39,23 @@ _ARITHMETIC = frozenset(
     {"add", "sub", "rsub", "subtract", "mul", "multiply", "div", "truediv", "rdiv", "dist"}
 )
 # The relative change to an export that shows whether anything comes back from it.
-_JOLT = 1e-4
+_PERTURBATION = 1e-4
 _MARK = 2.0**-30
 
 
-class Calls(TorchFunctionMode):
-    def __init__(self, steps: Steps, places: Places, undo: Undo) -> None:
+class CallWatcher(TorchFunctionMode):
+    def __init__(self, steps: KernelWatcher, places: Places, undo: Undo) -> None:
         super().__init__()
-        self.jolted: Location | None = None
+        self.perturbed: Location | None = None
         self.on_new_leaf: Callable[[Tensor], None] | None = None
-        self.on_pass: Callable[[Pass], None] | None = None
+        self.on_pass: Callable[[BackwardPass], None] | None = None
 
         # For each function that the loss differentiates: its inputs' writers, and its outputs.
-        self.functions: list[tuple[list[Step], list[Tensor]]] = []
+        self.functions: list[tuple[list[KernelRun], list[Tensor]]] = []
         # The writers of what each `torch.tensor([a, b])` read, which no kernel shows.
-        self.rewrapped: dict[Call, list[Step]] = {}
+        self.rewrapped: dict[UserCall, list[KernelRun]] = {}
         self.gradients_read = WeakIdKeyDictionary()
-        self.derivatives: list[Derivative] = []
+        self.derivatives: list[InnerDerivative] = []
         self.exports: list[Export] = []
         self.broadcasts: list[Broadcast] = []
 
@@ -77,7 +84,7 @@ class Calls(TorchFunctionMode):
             last = self.derivatives[-1] if self.derivatives else None
             outputs = last.outputs if last is not None and last.internal else []
             call = self._places.call(f"gg.{name}")
-            self._finish(Derivative(call, outputs, [], operator=name), tensors_in(result))
+            self._finish(InnerDerivative(call, outputs, [], operator=name), tensors_in(result))
 
     def __torch_function__(
         self,
@@ -117,15 +124,15 @@ class Calls(TorchFunctionMode):
             steps.makers.claim((call, 0))
             steps.call, steps.dropping, steps.stopping = outer
 
-    def _differentiate(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _differentiate(self, call: UserCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outputs, internal = tensors_in(args[0]), _made_by_operator()
         deposits = call.func is not torch.autograd.grad
         inputs = tensors_in(kwargs.get("inputs") if deposits else args[1:2])
         if self.on_pass and outputs and not self._is_nested():
-            self._announce(call, outputs, inputs, kwargs)
+            self._report_pass(call, outputs, inputs, kwargs)
         with self._steps.paused():
             self._note_function(inputs, outputs)
-        derivative = Derivative(call, outputs, inputs, internal=internal)
+        derivative = InnerDerivative(call, outputs, inputs, internal=internal)
         derivative.summands = [self._summands.get(y, y) for y in outputs]
         self.derivatives.append(derivative)
         if not kwargs.get("create_graph"):
@@ -140,8 +147,8 @@ class Calls(TorchFunctionMode):
         """Whether this call is part of a backward pass or of a transform."""
         return running_node() is not None or transforms_active()
 
-    def _announce(
-        self, call: Call, roots: list[Tensor], inputs: list[Tensor], kwargs: dict[str, Any]
+    def _report_pass(
+        self, call: UserCall, roots: list[Tensor], inputs: list[Tensor], kwargs: dict[str, Any]
     ) -> None:
         assert self.on_pass is not None
         given = next((kwargs[key] for key in _SEEDS if kwargs.get(key) is not None), None)
@@ -167,14 +174,16 @@ class Calls(TorchFunctionMode):
             )
         if fits:
             by_weights = bool(inputs) and all(isinstance(x, torch.nn.Parameter) for x in inputs)
-            self.on_pass(Pass(call, roots, seeds, deposits, deposits or (is_final and by_weights)))
+            self.on_pass(
+                BackwardPass(call, roots, seeds, deposits, deposits or (is_final and by_weights))
+            )
             self._steps.call = call
 
     def _note_function(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if inputs:
             self.functions.append((list(map(self._steps.writer, inputs)), outputs))
 
-    def _export(self, call: Call, x: Tensor) -> Tensor:
+    def _export(self, call: UserCall, x: Tensor) -> Tensor:
         """Note that `x` leaves PyTorch, and give what is to leave in its place."""
         export = Export(call, self._steps.writer(x), is_number=call.func in _NUMBERS)
         self.exports.append(export)
@@ -186,20 +195,22 @@ class Calls(TorchFunctionMode):
                     # Far below rounding in float32, and enough to tell it from a round number.
                     x = x.double() * (1 + _MARK) + _MARK
                 export.images = likeness.images(x)
-            return x + _JOLT * x.sin().abs().add(0.1) if call.location == self.jolted else x
+            return (
+                x + _PERTURBATION * x.sin().abs().add(0.1) if call.location == self.perturbed else x
+            )
 
-    def _note_likeness(self, value: Any, call: Call) -> None:
+    def _note_likeness(self, value: Any, call: UserCall) -> None:
         with self._steps.paused():
             for export in self.exports:
                 if export.images is not None and likeness.is_among(value, export.images):
                     export.readers.add(call)
 
-    def _finish(self, derivative: Derivative, results: list[Any]) -> None:
+    def _finish(self, derivative: InnerDerivative, results: list[Any]) -> None:
         derivative.results, derivative.end = results, len(self._steps.steps)
         self.derivatives.append(derivative)
 
     def _evaluate(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]
+        self, call: UserCall, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Any:
         name, steps = call.name, self._steps
         if self._is_live and self.exports:
@@ -222,7 +233,7 @@ class Calls(TorchFunctionMode):
         if name == "set_grad_enabled" and not _in_functional():
             self._users_grad_mode = torch.is_grad_enabled()
         if name == "unpack_dual" and not _made_by_operator():
-            self._finish(Derivative(call, [result[0]], []), [result[1]])
+            self._finish(InnerDerivative(call, [result[0]], []), [result[1]])
         if becomes_leaf and inputs[0].requires_grad and self.on_new_leaf:
             self.on_new_leaf(inputs[0])
         if not isinstance(result, Tensor) or not inputs or any(result is x for x in inputs):
@@ -232,7 +243,7 @@ class Calls(TorchFunctionMode):
         self._note_axes(call, kwargs, inputs[0], result)
         return self._stopped(call, result) if _is_stop(name, args, inputs[0], result) else result
 
-    def _stopped(self, call: Call, result: Tensor) -> Tensor:
+    def _stopped(self, call: UserCall, result: Tensor) -> Tensor:
         steps = self._steps
         if steps.constants is None:
             steps.stop(result, call)
@@ -247,7 +258,7 @@ class Calls(TorchFunctionMode):
             else constant
         )
 
-    def _note_axes(self, call: Call, kwargs: dict[str, Any], x: Tensor, result: Tensor) -> None:
+    def _note_axes(self, call: UserCall, kwargs: dict[str, Any], x: Tensor, result: Tensor) -> None:
         if result.is_nested:
             return
         if call.name == "sum" and result.dim() == 0:
@@ -258,7 +269,7 @@ class Calls(TorchFunctionMode):
             elif x.shape == result.shape and x in self._axis_added and call.name != "linear":
                 self._axis_added[result] = self._axis_added[x]
 
-    def _note_broadcast(self, call: Call, inputs: list[Tensor]) -> None:
+    def _note_broadcast(self, call: UserCall, inputs: list[Tensor]) -> None:
         if len(inputs) < 2 or any(x.is_nested for x in inputs):
             return
         vector, column = sorted(inputs[:2], key=Tensor.dim)

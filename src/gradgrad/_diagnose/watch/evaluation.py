@@ -13,11 +13,17 @@ from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._autodiff.examined import examiner
-from gradgrad._diagnose.watch.calls import Calls
+from gradgrad._diagnose.watch.calls import CallWatcher
 from gradgrad._diagnose.watch.places import Places
-from gradgrad._diagnose.watch.record import Pass, Step, downstream, passes_change, upstream
+from gradgrad._diagnose.watch.record import (
+    BackwardPass,
+    KernelRun,
+    downstream,
+    passes_change,
+    upstream,
+)
 from gradgrad._diagnose.watch.shadow import Constants, Diverged, Shadows
-from gradgrad._diagnose.watch.steps import Steps
+from gradgrad._diagnose.watch.steps import KernelWatcher
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._effects.walk import nodes_below
@@ -30,8 +36,8 @@ class _Reached(BaseException):
     """Ends a closure at the backward pass whose loss is under examination."""
 
 
-class Evaluation:
-    """Use as `with Evaluation(subject) as run: run.forward()`. Leaving the block undoes it."""
+class WatchedRun:
+    """Use as `with WatchedRun(subject) as run: run.forward()`. Leaving the block undoes it."""
 
     loss: Tensor
     # How many of the steps computed the loss. The rest computed its gradient.
@@ -49,18 +55,18 @@ class Evaluation:
         self.subject = subject
         self._undo = undo or Undo()
         self.places = Places(subject.location)
-        self.kernels = Steps(self.places, self._undo)
-        self.calls = Calls(self.kernels, self.places, self._undo)
+        self.kernels = KernelWatcher(self.places, self._undo)
+        self.calls = CallWatcher(self.kernels, self.places, self._undo)
         self.steps = self.kernels.steps
         self.shadows = Shadows()
         if wide:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
         self._exits = ExitStack()
         # The backward passes that the function made.
-        self.passes: list[Pass] = []
+        self.passes: list[BackwardPass] = []
         self.calls.on_pass = self._before_pass
 
-    def __enter__(self) -> "Evaluation":
+    def __enter__(self) -> "WatchedRun":
         with ExitStack() as stack:
             stack.callback(self._undo.run)
             for _, module in self.subject.modules:
@@ -100,7 +106,7 @@ class Evaluation:
         self.loss, self.forward_steps = _loss_in(output), len(self.steps)
         self.kernels.meet(self.loss, self.places.start)
 
-    def _before_pass(self, backward: Pass) -> None:
+    def _before_pass(self, backward: BackwardPass) -> None:
         self.passes.append(backward)
         if len(self.passes) - 1 == self.subject.ends_at:
             raise _Reached
@@ -141,22 +147,22 @@ class Evaluation:
         return [x for x in older if isinstance(x, nn.Parameter) or x not in points] or older
 
     @cached_property
-    def weight_steps(self) -> set[Step]:
+    def weight_steps(self) -> set[KernelRun]:
         # Beside a model's parameters, a plain tensor that requires grad may as well be data.
         parameters = [x for x in self.weights if isinstance(x, nn.Parameter)]
         return set(map(self.kernels.writer, parameters or self.weights))
 
     @cached_property
-    def moving(self) -> set[Step]:
+    def moving(self) -> set[KernelRun]:
         """The steps whose values change with the weights, deliberate constants aside."""
         return downstream(self.steps, self.weight_steps)
 
     @cached_property
-    def used(self) -> set[Step]:
+    def used(self) -> set[KernelRun]:
         """The steps whose values the loss is meant to change with."""
         return upstream([self.kernels.writer(self.loss)], passes_change)
 
-    def writers(self, tensors: list[Any]) -> list[Step]:
+    def writers(self, tensors: list[Any]) -> list[KernelRun]:
         return [self.kernels.writer(x) for x in tensors if x is not None]
 
 
@@ -180,7 +186,7 @@ def _plain_execution(*, wide: bool) -> Iterator[None]:
         yield
 
 
-def loss_of(backward: Pass) -> Tensor:
+def loss_of(backward: BackwardPass) -> Tensor:
     """The number whose gradient a backward pass takes."""
     pairs = zip(backward.roots, backward.seeds, strict=True)
     with torch.enable_grad():
@@ -188,7 +194,7 @@ def loss_of(backward: Pass) -> Tensor:
         return sum(terms[1:], terms[0])
 
 
-def _is_spent(output: Any, passes: list[Pass]) -> bool:
+def _is_spent(output: Any, passes: list[BackwardPass]) -> bool:
     """Whether the function's own backward passes have left no loss in `output` to differentiate."""
     nodes = [y.grad_fn for y in tensors_in(output) if y.grad_fn is not None and y.numel() == 1]
     roots = {y.grad_fn for backward in passes for y in backward.roots if y.grad_fn is not None}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgrad._diagnose.watch.evaluation import Evaluation
+from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.nearby import Nearby
-from gradgrad._diagnose.watch.record import Call, Step
+from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._torch.engine import notes_of
@@ -29,7 +29,7 @@ class _NoUndo(Undo):
         pass
 
 
-class LiveRun(Evaluation):
+class LiveRun(WatchedRun):
     """Use as `with run, run.watching():`. At each backward pass, `at(loss)` is its evaluation."""
 
     can_repeat = False
@@ -42,13 +42,13 @@ class LiveRun(Evaluation):
         # What each optimizer was given.
         self.optimized = WeakIdKeyDictionary()
         # For each call, what it read that moves with the weights and has no graph.
-        self.cuts: dict[Call, list[Step]] = defaultdict(list)
+        self.cuts: dict[UserCall, list[KernelRun]] = defaultdict(list)
         self._has_parameters = False
         kernels.on_weight, kernels.on_read, kernels.on_loose = self._move, self._read, self._loose
         kernels.notes_non_finite = True
         self.calls.sleep()
 
-    def at(self, loss: Tensor, call: Call) -> "LiveRun":
+    def at(self, loss: Tensor, call: UserCall) -> "LiveRun":
         """The run so far, as the evaluation of `loss`."""
         run = copy.copy(self)
         run.loss, run.forward_steps = loss, len(self.steps)

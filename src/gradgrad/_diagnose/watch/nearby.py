@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgrad._diagnose.watch.record import Step
+from gradgrad._diagnose.watch.record import KernelRun
 from gradgrad._diagnose.watch.shadow import Shadows, directions, widened
 from gradgrad._torch.dispatch import has_memory
 from gradgrad._torch.pytree import tensors_in
@@ -79,7 +79,7 @@ class Nearby(_World):
         inputs: list[Tensor],
         written: list[Tensor],
         statistics: list[Tensor],
-        step: Step,
+        step: KernelRun,
     ) -> Any:
         moving = {id(x) for x in inputs if self.moves(x)}
         is_constant = step.stopped or step.dropped_by is not None or step.flat or not moving

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradgrad._diagnose.watch.record import Call
+from gradgrad._diagnose.watch.record import UserCall
 from gradgrad._effects.watchers import around_module_calls
 from gradgrad._ir.location import Location, is_own_file, is_user_file, running_frames, user_location
 from gradgrad._torch.functorch import inside_custom_function
@@ -20,26 +20,26 @@ from gradgrad._torch.functorch import inside_custom_function
 class Places:
     def __init__(self, start: Location) -> None:
         # Stands for the loss as a whole, and for whatever happened before it.
-        self.start = self.last = Call("the loss", start)
+        self.start = self.last = UserCall("the loss", start)
         self._modules: list[nn.Module] = []
-        self._applying: tuple[FrameType, Call] | None = None
-        self._renamed: dict[tuple[Call, type], Call] = {}
+        self._applying: tuple[FrameType, UserCall] | None = None
+        self._renamed: dict[tuple[UserCall, type], UserCall] = {}
 
-    def call(self, name: str, func: Any = None) -> Call:
+    def call(self, name: str, func: Any = None) -> UserCall:
         """The call being made now. All the work of a custom Function's forward is one call."""
         if in_custom_forward() and (frame := self._outermost_forward()) is not None:
             if self._applying is None or self._applying[0] is not frame:
                 custom = self._forwards[frame.f_code]
-                call = Call(custom.__name__, _caller(frame), tuple(self._modules), custom)
+                call = UserCall(custom.__name__, _caller(frame), tuple(self._modules), custom)
                 self._applying = frame, call
             return self._applying[1]
-        self.last = Call(name, user_location(), tuple(self._modules), func)
+        self.last = UserCall(name, user_location(), tuple(self._modules), func)
         if not is_own_file(self.last.location.file):
             self.last.entry = _own_line()
         return self.last
 
-    def renamed(self, call: Call, custom: type) -> Call:
-        other = Call(custom.__name__, call.location, call.modules, custom)
+    def renamed(self, call: UserCall, custom: type) -> UserCall:
+        other = UserCall(custom.__name__, call.location, call.modules, custom)
         return self._renamed.setdefault((call, custom), other)
 
     @contextmanager

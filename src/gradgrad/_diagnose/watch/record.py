@@ -11,7 +11,7 @@ from gradgrad._torch import interception
 
 
 @dataclass(eq=False)
-class Call:
+class UserCall:
     """A call of a torch function, or of a custom Function's `apply`."""
 
     name: str
@@ -28,26 +28,26 @@ class Call:
 
 
 @dataclass(eq=False)
-class Step:
+class KernelRun:
     """A kernel that ran, or a value that came from outside.
 
     At `order` 0 it computes the result of `call`, and at order k the k-th derivative of that.
     """
 
     name: str
-    call: Call
+    call: UserCall
     order: int = 0
     shape: tuple[int, ...] = ()
-    parents: list["Step"] = field(default_factory=list)
+    parents: list["KernelRun"] = field(default_factory=list)
     # The parents whose values came through a tensor that does not require grad.
-    loose: list["Step"] = field(default_factory=list)
+    untracked: list["KernelRun"] = field(default_factory=list)
     tracked: bool = False
     # The user asked for a constant: by `detach`, or under `no_grad`.
     stopped: bool = False
     # The result is piecewise constant, like a comparison.
     flat: bool = False
     # The call that lost this value's graph without being asked to.
-    dropped_by: Call | None = None
+    dropped_by: UserCall | None = None
     # It hides some of its work from finite differences: it draws, or computes outside PyTorch.
     opaque: bool = False
     nan: bool = False
@@ -55,10 +55,10 @@ class Step:
 
 
 @dataclass(eq=False)
-class Derivative:
+class InnerDerivative:
     """A derivative taken inside the loss, by autograd or by the gradgrad operator `operator`."""
 
-    call: Call
+    call: UserCall
     outputs: list[Tensor]
     inputs: list[Tensor]
     results: list[Tensor | None] = field(default_factory=list)
@@ -75,19 +75,19 @@ class Derivative:
 class Export:
     """A tensor that left for NumPy, for a list or for a Python number."""
 
-    call: Call
-    source: Step
+    call: UserCall
+    source: KernelRun
     is_number: bool
     # In a run that cannot be repeated: its `likeness.images`, and the calls that were given one.
     images: Tensor | None = None
-    readers: set[Call] = field(default_factory=set)
+    readers: set[UserCall] = field(default_factory=set)
 
 
 @dataclass(eq=False)
-class Pass:
+class BackwardPass:
     """A backward pass that the program is about to make."""
 
-    call: Call
+    call: UserCall
     roots: list[Tensor]
     seeds: list[Tensor | None]
     # Whether it is a plain `backward()`, as opposed to a derivative for further use.
@@ -100,20 +100,22 @@ class Pass:
 class Broadcast:
     """A call that met a column `(N, 1)` with a vector `(N,)`."""
 
-    call: Call
+    call: UserCall
     rows: int
-    column: Step
-    vector: Step
+    column: KernelRun
+    vector: KernelRun
     # Where the column got its axis, if the user added it.
     axis_added: Location | None
 
 
-def passes_change(step: Step) -> bool:
+def passes_change(step: KernelRun) -> bool:
     """Whether a small change in a parent of `step` is meant to show in its value."""
     return not (step.stopped or step.flat)
 
 
-def upstream(ends: Iterable[Step], through: Callable[[Step], bool] | None = None) -> set[Step]:
+def upstream(
+    ends: Iterable[KernelRun], through: Callable[[KernelRun], bool] | None = None
+) -> set[KernelRun]:
     """`ends` and all that they were computed from, by way of steps that satisfy `through`."""
     found = set(ends)
     waiting = list(found)
@@ -127,8 +129,10 @@ def upstream(ends: Iterable[Step], through: Callable[[Step], bool] | None = None
 
 
 def downstream(
-    steps: Iterable[Step], starts: Iterable[Step], through: Callable[[Step], bool] = passes_change
-) -> set[Step]:
+    steps: Iterable[KernelRun],
+    starts: Iterable[KernelRun],
+    through: Callable[[KernelRun], bool] = passes_change,
+) -> set[KernelRun]:
     """`starts` and all that was computed from them, by way of steps that satisfy `through`."""
     found = set(starts)
     for step in steps:

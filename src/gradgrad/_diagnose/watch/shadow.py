@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradgrad._diagnose.watch.record import Step
+from gradgrad._diagnose.watch.record import KernelRun
 from gradgrad._torch.dispatch import has_memory, is_symbolic_zero
 from gradgrad._torch.subclasses import plain
 
@@ -97,7 +97,7 @@ class Shadows:
         inputs: list[Tensor],
         written: list[Tensor],
         statistics: list[Tensor],
-        step: Step,
+        step: KernelRun,
     ) -> Any:
         """`kernel(*args, **kwargs)`, whose results have shadows."""
         if not any(x.dtype in _WIDER for x in inputs) and kwargs.get("dtype") not in _WIDER:

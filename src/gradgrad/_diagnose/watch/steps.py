@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.tape import STEPWISE
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
-from gradgrad._diagnose.watch.record import Call, Step
+from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
 from gradgrad._diagnose.watch.undo import Undo
 from gradgrad._effects.walk import Makers
@@ -30,8 +30,8 @@ from gradgrad._torch.subclasses import for_constructor
 _LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")
 
 
-class Steps(PlainDispatchMode):
-    """Records each kernel as a `Step`. With `shadows`, runs it in float64 too."""
+class KernelWatcher(PlainDispatchMode):
+    """Records each kernel as a `KernelRun`. With `shadows`, runs it in float64 too."""
 
     def __init__(self, places: Places, undo: Undo) -> None:
         super().__init__()
@@ -39,38 +39,38 @@ class Steps(PlainDispatchMode):
         self.constants: Constants | None = None
         # Called with each tensor that requires grad, as a kernel reads it.
         self.on_read: Callable[[Tensor], None] | None = None
-        # Called with a step's index, and a place in its `loose` with the tensor there.
+        # Called with a step's index, and a place in its `untracked` with the tensor there.
         self.on_loose: Callable[[int, int, Tensor], None] | None = None
         # Called with each leaf that requires grad, before any kernel reads it.
         self.on_weight: Callable[[Tensor], None] | None = None
         # Called with each tensor that comes in from NumPy or from Python's numbers.
-        self.on_import: Callable[[Tensor, Call], None] | None = None
+        self.on_import: Callable[[Tensor, UserCall], None] | None = None
         self.notes_non_finite = False
 
-        self.steps: list[Step] = []
+        self.steps: list[KernelRun] = []
         # Tensors from before the evaluation that require grad, each with the first call to read it.
-        self.outside: dict[Tensor, Call] = {}
+        self.outside: dict[Tensor, UserCall] = {}
         # What came in from NumPy or from Python's numbers.
-        self.imports: list[tuple[Step, Tensor]] = []
+        self.imports: list[tuple[KernelRun, Tensor]] = []
         # The call and the order of a kernel that raised.
-        self.unfinished: tuple[Call, int] | None = None
+        self.unfinished: tuple[UserCall, int] | None = None
 
         # The watcher of calls keeps these up to date.
-        self.call: Call | None = None
-        self.dropping: Call | None = None
+        self.call: UserCall | None = None
+        self.dropping: UserCall | None = None
         self.stopping = False
 
         self._places, self._undo = places, undo
         self._paused = False
         self.asleep = False
-        self._writers: WeakKeyDictionary[UntypedStorage, Step] = WeakKeyDictionary()
+        self._writers: WeakKeyDictionary[UntypedStorage, KernelRun] = WeakKeyDictionary()
         self._older: dict[int, UntypedStorage] = {}
         self._made = WeakIdKeyDictionary()
         # For a detached tensor: the writer of the memory that it shares, and the stop.
         self._stops = WeakIdKeyDictionary()
         # For each autograd node: its call, and the order of the kernels that made it.
-        self.makers: Makers[tuple[Call, int]] = Makers()
-        self._exposed: dict[Call, list[Step]] = {}
+        self.makers: Makers[tuple[UserCall, int]] = Makers()
+        self._exposed: dict[UserCall, list[KernelRun]] = {}
 
     @contextmanager
     def paused(self, paused: bool = True) -> Iterator[None]:
@@ -82,15 +82,15 @@ class Steps(PlainDispatchMode):
         finally:
             self._paused = before
 
-    def writer(self, tensor: Tensor) -> Step:
+    def writer(self, tensor: Tensor) -> KernelRun:
         """The step that gave `tensor` its value."""
         tensor = unwrapped(tensor)
         if not dispatch.has_memory(tensor):
-            return self._made.get(tensor) or Step("input", self._places.start)
+            return self._made.get(tensor) or KernelRun("input", self._places.start)
         storage = tensor.untyped_storage()
         if (step := self._writers.get(storage)) is None:
             self._older[id(storage)] = storage
-            step = Step("input", self._places.start, shape=tuple(tensor.shape))
+            step = KernelRun("input", self._places.start, shape=tuple(tensor.shape))
             self._writers[storage] = step
             self._note_non_finite(step, [tensor])
         stop = self._stops.get(tensor)
@@ -101,7 +101,7 @@ class Steps(PlainDispatchMode):
         stop = self._stops.get(tensor)
         return stop is not None and stop[1] is self.writer(tensor)
 
-    def meet(self, tensor: Tensor, call: Call) -> None:
+    def meet(self, tensor: Tensor, call: UserCall) -> None:
         """Note `tensor` if it is older than this evaluation."""
         if tensor not in self._made:
             self._made[tensor] = None
@@ -114,10 +114,10 @@ class Steps(PlainDispatchMode):
         """Note that this evaluation made `tensor`, though it may share older memory."""
         self._made.setdefault(tensor, None)
 
-    def stop(self, tensor: Tensor, call: Call) -> None:
+    def stop(self, tensor: Tensor, call: UserCall) -> None:
         """From here on, `tensor` and its views are constants, unlike others that share memory."""
         source = self.writer(tensor)
-        step = Step("detach", call, shape=source.shape, parents=[source], stopped=True)
+        step = KernelRun("detach", call, shape=source.shape, parents=[source], stopped=True)
         self.steps.append(step)
         tensor = unwrapped(tensor)
         if dispatch.has_memory(tensor):
@@ -128,7 +128,7 @@ class Steps(PlainDispatchMode):
         self._protect(tensor)
         self.shadows.write(tensor.data, self.shadows.read(tensor.data) + change)
 
-    def maker(self, node: Node) -> tuple[Call, int] | None:
+    def maker(self, node: Node) -> tuple[UserCall, int] | None:
         """The call whose derivative `node` computes, and that derivative's order."""
         if (maker := self.makers.of(node)) is None:
             return None
@@ -166,7 +166,7 @@ class Steps(PlainDispatchMode):
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        call: Call,
+        call: UserCall,
         order: int,
     ) -> Any:
         self.makers.claim((call, order))
@@ -207,22 +207,24 @@ class Steps(PlainDispatchMode):
             self._hold(outputs)
         return result
 
-    def _site(self, name: str) -> tuple[Call, int]:
+    def _site(self, name: str) -> tuple[UserCall, int]:
         if (node := dispatch.running_node()) is not None:
             return self.maker(node) or (self._places.start, 1)
         return self.call or self._places.call(name), 0
 
-    def _step(self, name: str, call: Call, order: int, read: list[Tensor]) -> Step:
-        step = Step(name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE)
+    def _step(self, name: str, call: UserCall, order: int, read: list[Tensor]) -> KernelRun:
+        step = KernelRun(
+            name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE
+        )
         enabled = torch.is_grad_enabled()
         for x in read:
             step.parents.append(self.writer(x))
             if not x.requires_grad:
-                step.loose.append(step.parents[-1])
+                step.untracked.append(step.parents[-1])
         step.opaque = call.is_custom and (
             name in _LEAVING or any(p.opaque and p.call is call for p in step.parents)
         )
-        step.tracked = enabled and len(step.loose) < len(read)
+        step.tracked = enabled and len(step.untracked) < len(read)
         # A custom Function, or a pass without a graph, has gradients off without the user's word.
         unasked = call.is_custom or self.dropping is not None or in_custom_forward()
         step.stopped = self.stopping or not (enabled or unasked)
@@ -232,7 +234,7 @@ class Steps(PlainDispatchMode):
         self.steps.append(step)
         return step
 
-    def _note_outputs(self, step: Step, outputs: list[Tensor]) -> None:
+    def _note_outputs(self, step: KernelRun, outputs: list[Tensor]) -> None:
         inexact = [y for y in outputs if y.is_floating_point() or y.is_complex()]
         step.flat |= not inexact
         step.shape = tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else ()
@@ -244,13 +246,13 @@ class Steps(PlainDispatchMode):
                 self._made[y] = step
         self._note_non_finite(step, inexact)
 
-    def _note_non_finite(self, step: Step, tensors: list[Tensor]) -> None:
+    def _note_non_finite(self, step: KernelRun, tensors: list[Tensor]) -> None:
         if self.notes_non_finite and "empty" not in step.name:
             with self.paused():
                 step.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
                 step.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
 
-    def _view(self, result: Any, name: str, call: Call, inputs: list[Tensor]) -> Any:
+    def _view(self, result: Any, name: str, call: UserCall, inputs: list[Tensor]) -> Any:
         stop = self._stops.get(inputs[0]) if inputs else None
         for y in dispatch.operands([result]):
             self.adopt(y)
@@ -261,8 +263,8 @@ class Steps(PlainDispatchMode):
             self._exposed.setdefault(call, []).append(self.writer(inputs[0]))
         return result
 
-    def _import(self, tensor: Tensor, call: Call, order: int) -> None:
-        step = Step("import", call, order, parents=list(self._exposed.get(call, ())))
+    def _import(self, tensor: Tensor, call: UserCall, order: int) -> None:
+        step = KernelRun("import", call, order, parents=list(self._exposed.get(call, ())))
         step.dropped_by, step.opaque = self.dropping, call.is_custom
         self.steps.append(step)
         self._note_outputs(step, [tensor])

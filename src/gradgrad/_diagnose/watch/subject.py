@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradgrad._diagnose.watch.places import definition
-from gradgrad._diagnose.watch.record import Call
+from gradgrad._diagnose.watch.record import UserCall
 from gradgrad._effects.reachable import named_arguments, reachable
 from gradgrad._ir.location import user_location
 
@@ -28,7 +28,7 @@ class Subject:
         self.modules = [(name, value) for name, value in reached if isinstance(value, nn.Module)]
         self.generators = [value for _, value in reached if _is_generator(value)]
 
-    def path(self, call: Call) -> str:
+    def path(self, call: UserCall) -> str:
         """The innermost module that was running, as the user would spell it."""
         if not call.modules:
             return ""

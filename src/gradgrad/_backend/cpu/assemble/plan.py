@@ -21,8 +21,7 @@ from gradgrad._backend.schedule.steps import touched
 from gradgrad._backend.source import Code, Source
 from gradgrad._backend.target import CACHE_LINE, Target, openmp
 from gradgrad._ir.graph import Graph, Size
-from gradgrad._ir.primitives import Call, Gather, Number, Op, Scatter
-from gradgrad._ir.primitives import Source as Given
+from gradgrad._ir.primitives import Call, Gather, Given, Number, Op, Scatter
 from gradgrad._ir.sizes import canonical
 from gradgrad._torch.sizes import ceil_div
 

@@ -10,8 +10,7 @@ from gradgrad._backend.lower.builder import source_view
 from gradgrad._backend.lower.views import View
 from gradgrad._backend.source import Code, Source
 from gradgrad._ir.graph import Size, Value
-from gradgrad._ir.primitives import Number, Op, Read
-from gradgrad._ir.primitives import Source as Given
+from gradgrad._ir.primitives import Given, Number, Op, Read
 from gradgrad._ir.sizes import product
 
 _SMALL = 4096
