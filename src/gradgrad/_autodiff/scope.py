@@ -12,7 +12,7 @@ class OutermostCall:
     """The outermost call of an operator or compiled function.
 
     It may evaluate a module any number of times, with gradients on, and not alike on every rank.
-    So it speaks to each wrapper once, and in the grad mode of its caller.
+    So each distributed wrapper is prepared once for it, in the grad mode of its caller.
     """
 
     def __init__(self) -> None:

@@ -131,7 +131,7 @@ class _Examination:
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.waiting.discard(id(optimizer))
-        # They hold the tensors of a step that is over.
+        # The noted calls would keep the finished step's tensors alive.
         self.run.calls.forget()
 
     def _before_pass(self, backward: BackwardPass) -> None:

@@ -112,7 +112,7 @@ class Slopes:
 
         totals = ledger.blank()
         with self._moved(seed, distance) as run:
-            run.kernels.on_loose = note
+            run.kernels.on_untracked = note
             _evaluate(run, add)
         return totals, untracked
 

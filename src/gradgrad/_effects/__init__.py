@@ -1,1 +1,1 @@
-"""What a computation does besides giving values: its writes and its random draws."""
+"""What several rooms must watch: writes, random draws, Python state and autograd graphs."""

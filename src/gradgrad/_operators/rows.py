@@ -37,7 +37,8 @@ class RowCheck:
         self._f, self._xs, self._advice = f, xs, advice
         self.roots = [get_gradient_edge(x) for x in xs]
         self._output: Any = None
-        # A trace cannot come back to ask where a node was made, and is in no hurry.
+        # Eager mode finds the line that mixes rows by evaluating again, if it has to. A trace
+        # learns of the mixing only when it gets data, so it notes every node's line now.
         self._origins = _Origins() if tracing() else None
 
     def evaluate(self) -> Any:

@@ -118,7 +118,8 @@ class Eager:
             return pull_back(outputs, self._weights.parameters, shaped, attach=attach)
 
     def pull(self, seeds: Sequence[Tensor]) -> Tensor:
-        # Autograd refuses weights that have been away, although they are back.
+        # A trial move raises the weights' version counters. Autograd then refuses the old graph,
+        # even though their values have been put back.
         if (now := versions(self._weights.parameters)) != self._versions:
             self._outputs, self._versions = evaluate(self._residuals), now
         return self._weights.joined(self._gradients(self._outputs, seeds))

@@ -42,7 +42,8 @@ class _Reduction:
         self._wrapper = ref(wrapper)
         self._parameters = parallel.reduced_parameters(wrapper)
         self._missed = set(range(len(self._parameters)))
-        self._spare = torch.zeros((), requires_grad=True)  # Reached even if nothing is missed.
+        # `backward(inputs=[])` is an error, so there is this input even if no parameter is missed.
+        self._spare = torch.zeros((), requires_grad=True)
         # A static graph would never again average a parameter that once had no gradient.
         self.link = _Link.apply(wrapper.static_graph, self._spare, *self._parameters)
         self._hooks = [
@@ -54,7 +55,9 @@ class _Reduction:
         if len(self._missed) == len(self._parameters):
             wrapper = self._wrapper()
             if wrapper is not None and wrapper.find_unused_parameters and not wrapper.static_graph:
-                # A later, ordinary call may have written off what it did not use.
+                # Each `forward` of the wrapper marks the parameters that its output does not reach
+                # as unused, and then a gradient for one of them is an error. `link` reaches them
+                # all, so this clears the marks.
                 parallel.expect_gradients(wrapper, self.link)
             parallel.after_backward(self._finish)
         self._missed.discard(index)

@@ -61,7 +61,8 @@ class StepRecorder(Recorder):
         recorded = super().record(op, args, results)
         if is_random(self.tape.nodes[-1]):
             self._keep_draws(recorded)
-        # The copies pass through the check of the step's purity, so the step may write to them.
+        # `OuterWrites` never sees a recorded loop make its results, and would refuse a write to
+        # one. It does see these clones.
         return [tensor.clone() for tensor in recorded]
 
     def _keep_draws(self, result: Any) -> None:

@@ -1,1 +1,1 @@
-"""Python function in, graph out."""
+"""Pure function in, graph out."""

@@ -171,7 +171,7 @@ def _direction(
         from_hidden = state[0] @ transposed if b_hh is None else b_hh.addmm(state[0], transposed)
         return advance(xs[0], from_hidden, projection, state, *xs[1:])
 
-    # No operator of a cell has a twin that matters, and the mode's toll on each adds up.
+    # No operator of a cell needs its twin, and the mode would cost microseconds on each.
     alone = function_mode_count() == 1 and type(inputs) is Tensor
     with without_function_modes() if alone else nullcontext():
         state, (outputs,) = loop(step, state, xs, (), length, reverse=reverse)

@@ -170,7 +170,7 @@ def first_order_steps(run: WatchedRun) -> list[str]:
     for call, steps in _dropped(run).items():
         by = [x for taken in run.calls.derivatives if taken.call is call for x in taken.inputs]
         is_of_weights = not run.moving.isdisjoint(run.writers(by))
-        # `used` holds a detached value's stop, and not what lies behind it.
+        # `run.used` ends at a `detach`, so a gradient that the user detached is not in it.
         is_used = any(step in run.used for step in steps)
         if is_of_weights and is_used and _steps_weights(run, steps, by):
             notes.append(

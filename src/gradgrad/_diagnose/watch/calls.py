@@ -190,7 +190,8 @@ class CallWatcher(TorchFunctionMode):
         with self._steps.paused():
             if self._is_live and has_memory(unwrapped(x)):
                 if self._steps.on_weight and x.requires_grad and x.is_leaf:
-                    self._steps.on_weight(x)  # No kernel may ever read it.
+                    # A weight that is only exported is read by no kernel, and would go unnoticed.
+                    self._steps.on_weight(x)
                 if export.is_number:
                     # Far below rounding in float32, and enough to tell it from a round number.
                     x = x.double() * (1 + _MARK) + _MARK
@@ -293,7 +294,8 @@ def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> boo
     if not (result.is_floating_point() or result.is_complex()) or not has_memory(plain):
         return False
     if name == "detach" and not x.requires_grad and _in_functional():
-        return False  # It detaches what it took without a graph, which says nothing of the user.
+        # `torch.autograd.functional` detaches its own results, which is not the user's doing.
+        return False
     if name in _DETACHES or (name in ("tensor", "new_tensor") and isinstance(args[-1], Tensor)):
         return True
     return (

@@ -198,7 +198,7 @@ def _is_spent(output: Any, passes: list[BackwardPass]) -> bool:
     """Whether the function's own backward passes have left no loss in `output` to differentiate."""
     nodes = [y.grad_fn for y in tensors_in(output) if y.grad_fn is not None and y.numel() == 1]
     roots = {y.grad_fn for backward in passes for y in backward.roots if y.grad_fn is not None}
-    # It may return the loss that it scaled before its pass, or the sum of several.
+    # The function may return its loss unscaled, or the sum of losses that each had a pass.
     if not nodes or nodes[0] in set(nodes_below(roots)):
         return True
     beyond = [parent for _, edges in graph_above(nodes[:1], roots) for parent, _ in edges]

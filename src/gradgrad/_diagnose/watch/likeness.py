@@ -23,7 +23,7 @@ def is_among(value: Any, known: Tensor) -> bool:
     if isinstance(value, Tensor):
         x = value.detach().flatten()[:16].double().cpu()
         tolerance = 4 * torch.finfo(torch.float32).eps
-    elif math.isfinite(value) and float(f"{value:.6g}") != value:  # Anyone may write 1.0 or 0.01.
+    elif math.isfinite(value) and float(f"{value:.6g}") != value:  # Round numbers match by chance.
         x, tolerance = torch.tensor([value], dtype=torch.float64, device="cpu"), 1e-14
     else:
         return False

@@ -44,7 +44,11 @@ class LiveRun(WatchedRun):
         # For each call, what it read that moves with the weights and has no graph.
         self.cuts: dict[UserCall, list[KernelRun]] = defaultdict(list)
         self._has_parameters = False
-        kernels.on_weight, kernels.on_read, kernels.on_loose = self._move, self._read, self._loose
+        kernels.on_weight, kernels.on_read, kernels.on_untracked = (
+            self._move,
+            self._read,
+            self._loose,
+        )
         kernels.notes_non_finite = True
         self.calls.sleep()
 

@@ -33,7 +33,7 @@ class Nearby(_World):
         self.sides = [_World() for _ in distances]
         # The direction of each weight that has been moved. It lasts, whatever the weight becomes.
         self.directions = WeakIdKeyDictionary()
-        # While the gradient is taken, only this world is needed, with or without a graph.
+        # While this is set, kernels run in float64 at the unmoved weights only, and not at `sides`.
         self.takes_gradient = False
         self.distances, self._is_held = distances, is_held
         # The weights that have been moved within each storage. A flat vector may hold many.
@@ -95,7 +95,7 @@ class Nearby(_World):
 
             copies.append({id(x): read(x).clone() for x in (*written, *statistics)})
             if is_random:
-                # Other draws would be another function, so the program's own stand in.
+                # A second run would draw other numbers, so every side takes the real run's.
                 break
             try:
                 results.append(
@@ -124,7 +124,8 @@ class Nearby(_World):
             return
         for i, world in enumerate((self, *self.sides)):
             if self.holds_a_weight(tensor):
-                world.forget(tensor)  # Its next reader moves it again.
+                # A weight's moved copies are made again, from its new value, when it is next read.
+                world.forget(tensor)
             elif i < len(values) or world.holds(tensor):
                 value = values[i] if i < len(values) else tensor
                 if value.shape == tensor.shape:

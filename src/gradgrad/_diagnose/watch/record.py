@@ -1,4 +1,4 @@
-"""What an evaluation did, and how values flowed through it."""
+"""What an evaluation did, and how values flowed through it. A *step* is one `KernelRun`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

@@ -40,7 +40,7 @@ class KernelWatcher(PlainDispatchMode):
         # Called with each tensor that requires grad, as a kernel reads it.
         self.on_read: Callable[[Tensor], None] | None = None
         # Called with a step's index, and a place in its `untracked` with the tensor there.
-        self.on_loose: Callable[[int, int, Tensor], None] | None = None
+        self.on_untracked: Callable[[int, int, Tensor], None] | None = None
         # Called with each leaf that requires grad, before any kernel reads it.
         self.on_weight: Callable[[Tensor], None] | None = None
         # Called with each tensor that comes in from NumPy or from Python's numbers.
@@ -225,12 +225,13 @@ class KernelWatcher(PlainDispatchMode):
             name in _LEAVING or any(p.opaque and p.call is call for p in step.parents)
         )
         step.tracked = enabled and len(step.untracked) < len(read)
-        # A custom Function, or a pass without a graph, has gradients off without the user's word.
+        # PyTorch itself turns gradients off in a custom Function and in a backward pass without
+        # `create_graph`. That must not count as the user's `no_grad`.
         unasked = call.is_custom or self.dropping is not None or in_custom_forward()
         step.stopped = self.stopping or not (enabled or unasked)
-        if self.on_loose and step.tracked:
+        if self.on_untracked and step.tracked:
             for position, x in enumerate(x for x in read if not x.requires_grad):
-                self.on_loose(len(self.steps), position, x)
+                self.on_untracked(len(self.steps), position, x)
         self.steps.append(step)
         return step
 
@@ -268,7 +269,7 @@ class KernelWatcher(PlainDispatchMode):
         step.dropped_by, step.opaque = self.dropping, call.is_custom
         self.steps.append(step)
         self._note_outputs(step, [tensor])
-        # It may share its memory with an older array.
+        # `from_numpy` shares the array's memory, so a write to this tensor has to be undone.
         self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
         if not step.flat and not call.is_custom:
             self.imports.append((step, tensor))
