@@ -10,16 +10,18 @@ import torch
 from gradgrad._backend import backends
 from gradgrad._compile.running import Step
 from gradgrad._effects.exclusive import exclusively
+from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.dump import dump
 from gradgrad._record.printer import recording_text
 from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
-from gradgrad._torch.engine import function_class, nodes_below
+from gradgrad._rewrite.rewriting import in_taylor_mode
+from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
-from gradgrad._trace.stages import Stage
+from gradgrad._trace.stages import TracedStage
 
 # Each new trace frees the numbers that have changed, so only those that cannot be free use these.
 _MOST_VARIANTS = 10
@@ -40,6 +42,7 @@ class Request(NamedTuple):
 class Program(NamedTuple):
     step: Step
     lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
+    account: str  # How its derivatives were rewritten, if they were.
 
 
 class Habits:
@@ -101,13 +104,15 @@ def habits_of(structure: Structure) -> Habits:
 def _traced(
     structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
 ) -> tuple[Program | Untraceable, Match]:
-    trace, count = Trace(structure, numbers, labels), len(structure.forms)
-    recorder = trace.recorder
+    rewritten = in_taylor_mode(structure, numbers, labels, request.outputs)
+    trace, outputs, account = rewritten or (Trace(structure, numbers, labels), [], "")
+    recorder, count = trace.recorder, len(structure.forms)
     try:
-        with trace.running():
-            outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
+        if rewritten is None:
+            with trace.running():
+                outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
-        stage = Stage(
+        stage = TracedStage(
             recorder,
             [*inputs],
             [*map(recorder.value_of, inputs)],
@@ -132,7 +137,7 @@ def _traced(
             raise Untraceable("combines tensors whose lengths depend on data in different ways")
     except Exception as error:
         return refusal(error), trace.match()
-    return Program(step, trace.lifted), trace.match()
+    return Program(step, trace.lifted, account), trace.match()
 
 
 def _is_users_backward(node: Any) -> bool:

@@ -14,7 +14,6 @@ from gradgrad._autodiff.hooks import GuardedHook, first_that_changes, hooks_regi
 from gradgrad._autodiff.mode import without_twins
 from gradgrad._autodiff.rerooting import RefuseRerooting
 from gradgrad._autodiff.reverse import Pullback, pull_back
-from gradgrad._ir.location import user_location
 from gradgrad._operators.rows import RowCheck
 from gradgrad._scan.loop import unrolled
 from gradgrad._taylor import Channels, Jet, propagate
@@ -24,7 +23,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluated:
     """`output = f(*inputs)`, with its graph alive. Either mode can follow either mode's results."""
 
     inputs: Sequence[Tensor]
@@ -63,7 +62,7 @@ class Evaluation:
         pairs = zip(real, imaginary, strict=True)
         return [None if a is None or b is None else torch.complex(a, b) for a, b in pairs]
 
-    def intermediate(self) -> "Evaluation":
+    def intermediate(self) -> "Evaluated":
         """The same, for derivatives that are to be differentiated again."""
         return replace(self, attached=True)
 
@@ -72,7 +71,7 @@ def differentiate(
     name: str,
     f: Callable[..., Any],
     inputs: Sequence[Tensor],
-    derive: Callable[[Evaluation], Result],
+    derive: Callable[[Evaluated], Result],
 ) -> Result:
     """`derive` on one evaluation of `f(*inputs)`, on behalf of the public operator `name`."""
 
@@ -85,7 +84,7 @@ def differentiate(
                 output = RefuseRerooting(copies).run(rows.evaluate)
             evaluated(copies, output)
             with without_twins():
-                return (), derive(Evaluation(inputs, output, rows, attached, hooks))
+                return (), derive(Evaluated(inputs, output, rows, attached, hooks))
 
         return Pullback(evaluate, inputs).aux
 
@@ -95,36 +94,3 @@ def differentiate(
 def zero_derivative(y: Tensor) -> Tensor:
     """Zeros like `y` that hang on it, so that a loss made of them alone still has a backward."""
     return torch.where(torch.zeros((), dtype=torch.bool, device=y.device), y, 0.0)
-
-
-def complaint(name: str, problem: str) -> str:
-    return f"{user_location()}: gg.{name}: {problem}"
-
-
-def require_function(name: str, f: Any) -> None:
-    if not callable(f):
-        problem = f"f must be a function or a module, not {type(f).__name__}"
-        raise TypeError(complaint(name, f"{problem}; pass the model itself, not its output"))
-
-
-def require_field(name: str, what: str, value: Any) -> Tensor:
-    """`value`, which holds real or complex numbers."""
-    is_complex = isinstance(value, Tensor) and value.is_complex()
-    return value if is_complex else require_real(name, what, value)
-
-
-def require_real(name: str, what: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(complaint(name, f"{what} must be a tensor, not {type(value).__name__}"))
-    if not value.is_floating_point():
-        problem = f"{what} must hold real floating-point numbers, not {value.dtype}"
-        raise TypeError(complaint(name, problem))
-    return value
-
-
-def require_count(name: str, what: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(complaint(name, f"{what} must be an integer, not {type(value).__name__}"))
-    if (count := value.__index__()) < least:
-        raise ValueError(complaint(name, f"{what} must be at least {least}, not {count}"))
-    return count

@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradgrad._autodiff.scope import eagerly, scope
 from gradgrad._ir.location import user_location
 from gradgrad._torch import parallel
+from gradgrad._torch.isolation import unobserved
 from gradgrad._torch.pytree import map_tensors
 from gradgrad.errors import DerivativeError
 
@@ -41,7 +42,8 @@ class _Reduction:
         self._wrapper = ref(wrapper)
         self._parameters = parallel.reduced_parameters(wrapper)
         self._missed = set(range(len(self._parameters)))
-        self._spare = torch.zeros((), requires_grad=True)  # Reached even if nothing is missed.
+        # `backward(inputs=[])` is an error, so there is this input even if no parameter is missed.
+        self._spare = torch.zeros((), requires_grad=True)
         # A static graph would never again average a parameter that once had no gradient.
         self.link = _Link.apply(wrapper.static_graph, self._spare, *self._parameters)
         self._hooks = [
@@ -53,7 +55,9 @@ class _Reduction:
         if len(self._missed) == len(self._parameters):
             wrapper = self._wrapper()
             if wrapper is not None and wrapper.find_unused_parameters and not wrapper.static_graph:
-                # A later, ordinary call may have written off what it did not use.
+                # Each `forward` of the wrapper marks the parameters that its output does not reach
+                # as unused, and then a gradient for one of them is an error. `link` reaches them
+                # all, so this clears the marks.
                 parallel.expect_gradients(wrapper, self.link)
             parallel.after_backward(self._finish)
         self._missed.discard(index)
@@ -61,7 +65,7 @@ class _Reduction:
     def _finish(self) -> None:
         if self._hooks:
             self.cancel()
-            with parallel.unobserved():
+            with unobserved():
                 missed = [self._parameters[index] for index in self._missed]
                 self.link.backward(inputs=[self._spare, *missed])
 
@@ -80,7 +84,7 @@ def _expect_backward(wrapper: Any) -> _Reduction:
     return _reductions[wrapper]
 
 
-def announce(wrapper: Any) -> None:
+def prepare_call(wrapper: Any) -> None:
     """Do what the wrapper does around a call of its module, which is about to be made."""
     call = scope.call
     if call is not None:
@@ -94,7 +98,7 @@ def announce(wrapper: Any) -> None:
             f"{user_location()}: with static_graph=True, DistributedDataParallel cannot start "
             "under no_sync(). Take the first step outside it, or leave static_graph off."
         )
-    with parallel.unobserved(), torch.set_grad_enabled(trains):
+    with unobserved(), torch.set_grad_enabled(trains):
         if syncs:
             reduction = _expect_backward(wrapper)
             reduction.link = parallel.pass_through(wrapper, reduction.link)
@@ -110,7 +114,7 @@ def join_running_wrapper() -> None:
     trains = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
     # A static graph finds its own unused parameters, as it sees the output of the whole loss.
     if trains and not wrapper.static_graph:
-        with parallel.unobserved():
+        with unobserved():
             _expect_backward(wrapper)
 
 
@@ -120,7 +124,7 @@ def wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(wrapper, *args, **kwargs)
         if not parallel.can_be_split(wrapper):
             return _whole_forward(original, wrapper, args, kwargs)
-        announce(wrapper)
+        prepare_call(wrapper)
         if wrapper.device_ids:
             device = torch.device(wrapper.device_type, wrapper.device_ids[0])
             args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
@@ -139,6 +143,6 @@ def _whole_forward(original: Callable[..., Any], wrapper: Any, args: Any, kwargs
     with eagerly():
         output = original(wrapper, *args, **kwargs)
     if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
-        with parallel.unobserved():
+        with unobserved():
             _expect_backward(wrapper)
     return output

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from gradgrad._autodiff.reverse import is_differentiable
-from gradgrad._ir.graph import Loop, Node
-from gradgrad._scan.loop import Unrollable
+from gradgrad._effects.walk import leaf_of, nodes_below
+from gradgrad._ir.graph import Node, is_random
+from gradgrad._scan.steps import Unrollable
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.isolation import isolated
 from gradgrad._torch.pytree import tensors_in
@@ -20,7 +21,7 @@ from gradgrad._trace.recorder import Recorder
 
 
 @dataclass
-class Session:
+class StepEffects:
     """What one stretch of recording did besides computing values."""
 
     draws: list[Tensor] = field(default_factory=list)
@@ -32,11 +33,11 @@ class StepRecorder(Recorder):
 
     def __init__(self, parent: Recorder | None) -> None:
         super().__init__(parent)
-        self._session = Session()
+        self._session = StepEffects()
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
-        self._session, start = Session(), len(self.effects)
+    def session(self) -> Iterator[StepEffects]:
+        self._session, start = StepEffects(), len(self.effects)
         with isolated(), recordable(), self:
             yield self._session
         self._session.checks += [node for node in self.effects[start:] if not node.results]
@@ -58,9 +59,10 @@ class StepRecorder(Recorder):
 
     def record(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
         recorded = super().record(op, args, results)
-        if draws(op):
+        if is_random(self.tape.nodes[-1]):
             self._keep_draws(recorded)
-        # The copies pass through the check of the step's purity, so the step may write to them.
+        # `OuterWrites` never sees a recorded loop make its results, and would refuse a write to
+        # one. It does see these clones.
         return [tensor.clone() for tensor in recorded]
 
     def _keep_draws(self, result: Any) -> None:
@@ -83,30 +85,17 @@ class StepRecorder(Recorder):
             return [self._reached(y, border) if y.requires_grad else set() for y in outputs]
 
     def _reached(self, output: Tensor, border: dict[object, int]) -> set[int]:
-        reached: set[int] = set()
-        seen: set[object] = set()
-        waiting: list[Any] = [output if output.grad_fn is None else _edge(output)]
-        while waiting:
-            item = waiting.pop()
-            leaf = item if isinstance(item, Tensor) else getattr(item[0], "variable", None)
-            edge = item if leaf is None else id(leaf)
-            if edge in border:
-                reached.add(border[edge])
-            elif leaf is None:
-                parents = {edge for edge in item[0].next_functions if edge[0] is not None} - seen
-                seen |= parents
-                waiting += parents
-            elif leaf.requires_grad and not self.made(leaf):
-                raise Unrollable("hands a custom Function a tensor that nothing reads")
-        return reached
+        ends: list[Any] = [_edge(output)]
+        leaves = [output] if output.grad_fn is None else []
+        if ends[0] not in border:
+            for node in nodes_below([output.grad_fn], lambda *edge: edge not in border):
+                ends += node.next_functions
+                if (leaf := leaf_of(node)) is not None:
+                    leaves.append(leaf)
+        if any(id(x) not in border and x.requires_grad and not self.made(x) for x in leaves):
+            raise Unrollable("hands a custom Function a tensor that nothing reads")
+        return {border[end] for end in (*ends, *map(id, leaves)) if end in border}
 
 
 def _edge(tensor: Tensor) -> object:
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
-
-
-def draws(op: Any) -> bool:
-    """Whether the operator of a node gives other values each time that it runs."""
-    if isinstance(op, Loop):
-        return any(draws(node.op) for node in op.body.nodes)
-    return schema(op).random

@@ -8,23 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from gradgrad._ir.graph import Node, Value
-from gradgrad._torch.dispatch import is_symbolic_zero
+from gradgrad._torch.dispatch import is_symbolic_zero, operands
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.schemas import functional, is_composite, outs, schema
-from gradgrad._torch.standins import (
-    Layout,
-    RecordingMode,
-    Shapes,
-    StandIn,
-    without_dispatch_modes,
-)
+from gradgrad._torch.standins import Shapes, StandIn, TracedLayout, without_dispatch_modes
 from gradgrad._torch.symbolic import SYMBOLIC
-from gradgrad._torch.tracing import is_batched, version
 from gradgrad._trace.refusal import Untraceable, reading_data
 from gradgrad._trace.rewrites import REWRITES
 from gradgrad._trace.tape import Ref, Tape, new_ref
-from gradgrad._trace.views import SAME, View, scattered, shown
+from gradgrad._trace.views import SAME, ViewOp, scattered, shown
 
 aten = torch.ops.aten
 
@@ -33,7 +27,7 @@ _LARGEST_CONSTANT = 1 << 18
 
 
 @dataclass(eq=False, slots=True)
-class Memory:
+class TracedMemory:
     """What a tensor and its views share. `ref` is what it holds now."""
 
     ref: Ref
@@ -46,8 +40,8 @@ class Cell:
     """A tensor, as a chain of views of a memory. `ref` is up to date while that holds `seen`."""
 
     recorder: "Recorder"
-    memory: Memory
-    views: tuple[View, ...]
+    memory: TracedMemory
+    views: tuple[ViewOp, ...]
     ref: Ref
     seen: Ref
 
@@ -56,12 +50,14 @@ def current_recorder() -> "Recorder | None":
     return next((m for m in reversed(dispatch_modes()) if isinstance(m, Recorder)), None)
 
 
-class Recorder(RecordingMode):
+class Recorder(PlainDispatchMode):
     """While entered, operators compute nothing and are appended to `tape`.
 
     It may be entered many times. A tensor that it did not make is an input, listed in `captured`.
     One with a `parent` shares the parent's sizes, and hides its operators from it.
     """
+
+    records = True  # How the rooms beneath this one tell that a trace is running.
 
     def __init__(self, parent: "Recorder | None" = None) -> None:
         super().__init__()
@@ -69,13 +65,11 @@ class Recorder(RecordingMode):
         self.shapes: Shapes = parent.shapes if parent else Shapes()
         self.tape = Tape(self.shapes)
         self.placeholders: list[Tensor] = []
-        self.versions: dict[int, int] = {}  # Of each input when it was first seen, by `id`.
-        self.histories: dict[int, Any] = {}  # Its `grad_fn`, likewise.
         self.captured: dict[Value, Tensor] = {}
-        self.written: dict[Memory, None] = {}  # Of placeholders and captured tensors.
+        self.written: dict[TracedMemory, None] = {}  # Of placeholders and captured tensors.
         self.effects: list[Node] = []  # Checks and random draws.
         self.refusals: list[Untraceable] = parent.refusals if parent else []
-        self.remembered: dict[Any, Any] = {}
+        self.remembered: dict[Any, Any] = {}  # What rewrites of operators keep for one another.
         self._cells: dict[int, tuple[Tensor, Cell]] = {}
 
     def placeholder(
@@ -90,16 +84,14 @@ class Recorder(RecordingMode):
             tensor = self._tensor(new_ref(self.shapes.layout(shape, dtype, device, strides)))
         tensor.cell.memory.source = tensor
         self.placeholders.append(tensor)
-        self.versions[id(tensor)] = 0
         return tensor
 
     def with_history(self, placeholder: Any) -> Tensor:
         """A tensor that takes the place of `placeholder`, but is no leaf and can be written to."""
         with self, torch.enable_grad():
             tensor = _Renamed.apply(placeholder)
-        tensor.cell, tensor.leaf = placeholder.cell, placeholder
+        tensor.cell = placeholder.cell
         tensor.cell.memory.source = tensor
-        self.versions[id(tensor)], self.histories[id(tensor)] = 0, tensor.grad_fn
         return tensor
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -126,10 +118,6 @@ class Recorder(RecordingMode):
         if id(tensor) in self._cells and self._cells[id(tensor)][1].memory.constant:
             return True
         return self.parent is not None and self.parent.is_constant(tensor)
-
-    def is_foreign(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is real and comes from outside, or is a constant of this recorder."""
-        return type(tensor) is not StandIn and not is_batched(tensor)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -165,7 +153,7 @@ class Recorder(RecordingMode):
             with without_dispatch_modes():
                 real = op(*args, **kwargs)
         if about.returned and about.returned[0]:
-            view = View(op, self.read(tuple(args[1:])), kwargs)
+            view = ViewOp(op, self.read(tuple(args[1:])), kwargs)
             return self._views(self.cell(args[0]), view, result, real)
         return self.tensors(result, real)
 
@@ -209,10 +197,10 @@ class Recorder(RecordingMode):
         ]
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
 
-    def check_writes(self, targets: list[Any], operands: list[Any]) -> None:
+    def check_writes(self, targets: list[Any], arguments: list[Any]) -> None:
         """Refuse a write that would tie the user's own tensor to the history of stand-ins."""
-        if torch.is_grad_enabled() and any(t.requires_grad for t in _tensors_in(operands)):
-            for tensor in _tensors_in(targets):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in operands(arguments)):
+            for tensor in operands(targets):
                 source = self.cell(tensor).memory.source
                 if source is not None and (self.parent or type(source) is not StandIn):
                     self.refuse(
@@ -235,7 +223,7 @@ class Recorder(RecordingMode):
                 )
             )
         cell.ref = self._apply(pure, args, kwargs)
-        cell.views += (View(pure, tuple(args[1:]), kwargs),)
+        cell.views += (ViewOp(pure, tuple(args[1:]), kwargs),)
         with without_dispatch_modes():
             if constant:
                 op(*args, **kwargs)
@@ -289,15 +277,17 @@ class Recorder(RecordingMode):
             zeros = self.tape.apply(
                 aten.zeros.default, [*tensor.shape], dtype=tensor.dtype, device=tensor.device
             )
-            self._cells[id(tensor)] = tensor, Cell(self, Memory(zeros), (), zeros, zeros)
+            self._cells[id(tensor)] = tensor, Cell(self, TracedMemory(zeros), (), zeros, zeros)
         if id(tensor) not in self._cells:
             ref = new_ref(self._layout_of(tensor))
-            self.captured[ref.value], self.versions[id(tensor)] = tensor, version(tensor)
-            self.histories[id(tensor)] = tensor.grad_fn
-            self._cells[id(tensor)] = tensor, Cell(self, Memory(ref, source=tensor), (), ref, ref)
+            self.captured[ref.value] = tensor
+            self._cells[id(tensor)] = (
+                tensor,
+                Cell(self, TracedMemory(ref, source=tensor), (), ref, ref),
+            )
         return self._cells[id(tensor)][1]
 
-    def _layout_of(self, tensor: Tensor) -> Layout:
+    def _layout_of(self, tensor: Tensor) -> TracedLayout:
         if type(tensor) is StandIn and not self._descends_from(tensor.cell.recorder):
             self.refuse(Untraceable("keeps a tensor from a scan's step, or from another trace"))
         if type(tensor) is not StandIn and not is_ordinary(tensor):
@@ -314,7 +304,7 @@ class Recorder(RecordingMode):
 
     def adopt(self, result: Any) -> Any:
         """Make each real tensor in `result` a constant of the graph."""
-        for tensor in _tensors_in([result]):
+        for tensor in operands([result]):
             ref = new_ref(self._layout_of(tensor))
             with without_dispatch_modes():
                 self.tape.constants[ref.value] = tensor.detach().clone()
@@ -341,7 +331,7 @@ class Recorder(RecordingMode):
             return type(result)(map(self.tensors, result, real or [None] * len(result)))
         return result
 
-    def _views(self, base: Cell, view: View, result: Any, real: Any) -> Any:
+    def _views(self, base: Cell, view: ViewOp, result: Any, real: Any) -> Any:
         if type(result) is Ref:
             return self._tensor(result, real, base.memory, (*base.views, view))
         return [
@@ -350,9 +340,13 @@ class Recorder(RecordingMode):
         ]
 
     def _tensor(
-        self, ref: Ref, real: Any = None, memory: Memory | None = None, views: tuple[View, ...] = ()
+        self,
+        ref: Ref,
+        real: Any = None,
+        memory: TracedMemory | None = None,
+        views: tuple[ViewOp, ...] = (),
     ) -> Any:
-        memory = memory or Memory(ref, constant=real is not None)
+        memory = memory or TracedMemory(ref, constant=real is not None)
         cell = Cell(self, memory, views, ref, memory.ref)
         if real is not None:
             self._cells[id(real)] = real, cell
@@ -384,11 +378,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     )
-
-
-def _tensors_in(items: Any) -> list[Tensor]:
-    groups = (item if isinstance(item, list | tuple) else [item] for item in items)
-    return [item for group in groups for item in group if isinstance(item, Tensor)]
 
 
 def _is_small(result: Any) -> bool:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from gradgrad._autodiff.mode import is_active
 from gradgrad._autodiff.patches import patch
 from gradgrad._autodiff.registry import twin_of
-from gradgrad._scan.loop import Tensors, autocast_dtype, is_traced, loop
+from gradgrad._scan.loop import autocast_dtype, is_traced, loop
+from gradgrad._scan.steps import Tensors
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.interception import function_mode_count, without_function_modes
-from gradgrad._torch.untraced import untraced
+from gradgrad._torch.isolation import untraced
 from gradgrad._twins.precision import cast
 from gradgrad._twins.recurrent_packing import Packing
 
@@ -170,7 +171,7 @@ def _direction(
         from_hidden = state[0] @ transposed if b_hh is None else b_hh.addmm(state[0], transposed)
         return advance(xs[0], from_hidden, projection, state, *xs[1:])
 
-    # No operator of a cell has a twin that matters, and the mode's toll on each adds up.
+    # No operator of a cell needs its twin, and the mode would cost microseconds on each.
     alone = function_mode_count() == 1 and type(inputs) is Tensor
     with without_function_modes() if alone else nullcontext():
         state, (outputs,) = loop(step, state, xs, (), length, reverse=reverse)

@@ -11,8 +11,10 @@ from gradgrad._backend.lower.views import Factor, View, aligned, broadcast_dim, 
 from gradgrad._ir.graph import Node, Size, Value
 from gradgrad._ir.primitives import (
     STILL,
+    AxisStep,
     Call,
     Gather,
+    Given,
     Join,
     Map,
     Number,
@@ -20,8 +22,6 @@ from gradgrad._ir.primitives import (
     Read,
     Reduce,
     Scatter,
-    Source,
-    Step,
     Unsupported,
 )
 from gradgrad._ir.sizes import Estimate, canonical, product
@@ -42,13 +42,13 @@ Column = tuple[Factor, ...]  # one axis of a space, as each operand sees it
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 
-def source_of(value: Value, call: Call | None = None) -> Source:
+def source_of(value: Value, call: Call | None = None) -> Given:
     stored = (canonical(value.shape[axis]) for axis in value.order or range(len(value.shape)))
     shape = tuple(extent for extent in stored if extent != 1)
-    return Source(shape=shape, dtype=value.dtype, value=value, call=call)
+    return Given(shape=shape, dtype=value.dtype, value=value, call=call)
 
 
-def source_view(source: Source) -> View:
+def source_view(source: Given) -> View:
     return view_of(source, tuple(map(canonical, source.value.shape)), source.value.order)
 
 
@@ -57,6 +57,7 @@ class Builder:
         self.estimate = estimate
         self.length: Size = 1  # of the loop whose body is being lowered
         self.nonnegative: set[sympy.Expr] = set()  # what the ops assume of the sizes
+        self.constants: dict[Op, torch.Tensor] = {}
         self._made: dict[Any, Any] = {}
 
     def assume_nonnegative(self, size: Size) -> None:
@@ -84,6 +85,13 @@ class Builder:
             raise Unsupported from error
         number = Number(shape=(), dtype=dtype, value=rounded)
         return self._made.setdefault((Number, repr(rounded), dtype), number)
+
+    def identity(self, size: int, dtype: torch.dtype) -> View:
+        if (key := (torch.eye, size, dtype)) not in self._made:
+            source = source_of(Value((size, size), dtype, torch.device("cpu")))
+            self.constants[source] = torch.eye(size, dtype=dtype, device="cpu")
+            self._made[key] = source_view(source)
+        return self._made[key]
 
     def call(self, node: Node, operands: dict[Value, View], after: Call | None = None) -> Call:
         """Leave `node` to PyTorch."""
@@ -148,7 +156,7 @@ class Builder:
             return outer
         if outer.is_product or not read.is_whole(outer.space):
             return outer
-        rest = tuple(map(Step, range(len(inner.shape), len(inner.space))))
+        rest = tuple(map(AxisStep, range(len(inner.shape), len(inner.space))))
         access = Read(inner, read.steps + rest, read.starts)
         reads = tuple(operand.through(access) for operand in inner.reads)
         if not all(
@@ -309,7 +317,7 @@ def _in_memory_order(columns: list[Column]) -> list[Column]:
 
 
 def _result(op: Op, dims: Sequence[Sequence[Column]], kept: Sequence[Column]) -> View:
-    own = [tuple(Factor(c[0].extent, Step(_position(c, kept))) for c in dim) for dim in dims]
+    own = [tuple(Factor(c[0].extent, AxisStep(_position(c, kept))) for c in dim) for dim in dims]
     return View(op, (), (0,) * len(op.shape)).with_dims(own)
 
 

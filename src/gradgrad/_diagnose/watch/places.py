@@ -1,71 +1,63 @@
 """Where a call is made: on which line, in which module, inside which custom Function."""
 
 import inspect
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import dropwhile
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from gradgrad._diagnose.watch.record import Call
-from gradgrad._ir.location import Location, is_user_file, user_location
+from gradgrad._diagnose.watch.record import UserCall
+from gradgrad._effects.watchers import around_module_calls
+from gradgrad._ir.location import Location, is_own_file, is_user_file, running_frames, user_location
 from gradgrad._torch.functorch import inside_custom_function
 
 
 class Places:
     def __init__(self, start: Location) -> None:
         # Stands for the loss as a whole, and for whatever happened before it.
-        self.start = self.last = Call("the loss", start)
+        self.start = self.last = UserCall("the loss", start)
         self._modules: list[nn.Module] = []
-        self._applying: tuple[FrameType, Call] | None = None
-        self._renamed: dict[tuple[Call, type], Call] = {}
+        self._applying: tuple[FrameType, UserCall] | None = None
+        self._renamed: dict[tuple[UserCall, type], UserCall] = {}
 
-    def call(self, name: str, func: Any = None) -> Call:
+    def call(self, name: str, func: Any = None) -> UserCall:
         """The call being made now. All the work of a custom Function's forward is one call."""
         if in_custom_forward() and (frame := self._outermost_forward()) is not None:
             if self._applying is None or self._applying[0] is not frame:
                 custom = self._forwards[frame.f_code]
-                call = Call(custom.__name__, _caller(frame), tuple(self._modules), custom)
+                call = UserCall(custom.__name__, _caller(frame), tuple(self._modules), custom)
                 self._applying = frame, call
             return self._applying[1]
-        self.last = Call(name, user_location(), tuple(self._modules), func)
-        if _is_installed(self.last.location.file):
+        self.last = UserCall(name, user_location(), tuple(self._modules), func)
+        if not is_own_file(self.last.location.file):
             self.last.entry = _own_line()
         return self.last
 
-    def renamed(self, call: Call, custom: type) -> Call:
-        other = Call(custom.__name__, call.location, call.modules, custom)
+    def renamed(self, call: UserCall, custom: type) -> UserCall:
+        other = UserCall(custom.__name__, call.location, call.modules, custom)
         return self._renamed.setdefault((call, custom), other)
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def enter(module: nn.Module, args: Any) -> None:
-            if threading.get_ident() == thread:
-                self._modules.append(module)
-
-        def leave(module: nn.Module, *_: Any) -> None:
-            if threading.get_ident() == thread and self._modules[-1:] == [module]:
-                self._modules.pop()
-
-        with (
-            register_module_forward_pre_hook(enter),
-            register_module_forward_hook(leave, always_call=True),
-        ):
-            try:
+        try:
+            with around_module_calls(self._inside):
                 yield
-            finally:
-                self._applying = None
+        finally:
+            self._applying = None
+
+    @contextmanager
+    def _inside(self, module: nn.Module) -> Iterator[None]:
+        self._modules.append(module)
+        yield
+        self._modules.pop()
 
     def _outermost_forward(self) -> FrameType | None:
-        frames = [frame for frame in frames_from(sys._getframe()) if frame.f_code in self._forwards]
+        frames = [frame for frame in running_frames() if frame.f_code in self._forwards]
         return frames[-1] if frames else None
 
     @cached_property
@@ -84,12 +76,6 @@ def in_custom_forward() -> bool:
     return inside_custom_function() and not torch.is_inference_mode_enabled()
 
 
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def definition(fn: Any) -> Location | None:
     """Where the user defined a function or a module's `forward`."""
     while isinstance(fn, partial):
@@ -101,18 +87,15 @@ def definition(fn: Any) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno)
 
 
-def _is_installed(file: str) -> bool:
-    return "-packages" in file
-
-
 def _own_line() -> Location | None:
-    for frame in frames_from(sys._getframe()):
-        if is_user_file(file := frame.f_code.co_filename) and not _is_installed(file):
+    for frame in running_frames():
+        if is_own_file(file := frame.f_code.co_filename):
             return Location(file, frame.f_lineno)
     return None
 
 
 def _caller(frame: FrameType) -> Location:
-    callers = (f for f in frames_from(frame.f_back) if is_user_file(f.f_code.co_filename))
+    outer = dropwhile(lambda f: f is not frame.f_back, running_frames())
+    callers = (f for f in outer if is_user_file(f.f_code.co_filename))
     caller = next(callers, frame)
     return Location(caller.f_code.co_filename, caller.f_lineno)

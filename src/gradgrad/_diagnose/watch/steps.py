@@ -1,8 +1,6 @@
 """The watcher below autograd, which sees every kernel of every pass."""
 
-import sys
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,15 +11,17 @@ from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.tape import STEPWISE
-from gradgrad._diagnose.watch.places import Places, frames_from, in_custom_forward
-from gradgrad._diagnose.watch.record import Call, Step
+from gradgrad._diagnose.watch.places import Places, in_custom_forward
+from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
 from gradgrad._diagnose.watch.undo import Undo
-from gradgrad._ir.location import is_user_file
+from gradgrad._effects.walk import Makers
+from gradgrad._effects.writes import changed_by
+from gradgrad._ir.location import is_user_file, running_frames
 from gradgrad._torch import dispatch
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.functorch import unwrapped
-from gradgrad._torch.history import clock, recorded_at
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.numbers import as_tensor
 from gradgrad._torch.subclasses import for_constructor
@@ -30,8 +30,8 @@ from gradgrad._torch.subclasses import for_constructor
 _LEAVING = ("_local_scalar_dense", "empty", "empty_like", "new_empty", "empty_strided")
 
 
-class Steps(dispatch.KernelMode):
-    """Records each kernel as a `Step`. With `shadows`, runs it in float64 too."""
+class KernelWatcher(PlainDispatchMode):
+    """Records each kernel as a `KernelRun`. With `shadows`, runs it in float64 too."""
 
     def __init__(self, places: Places, undo: Undo) -> None:
         super().__init__()
@@ -39,39 +39,38 @@ class Steps(dispatch.KernelMode):
         self.constants: Constants | None = None
         # Called with each tensor that requires grad, as a kernel reads it.
         self.on_read: Callable[[Tensor], None] | None = None
-        # Called with a step's index, and a place in its `loose` with the tensor there.
-        self.on_loose: Callable[[int, int, Tensor], None] | None = None
+        # Called with a step's index, and a place in its `untracked` with the tensor there.
+        self.on_untracked: Callable[[int, int, Tensor], None] | None = None
         # Called with each leaf that requires grad, before any kernel reads it.
         self.on_weight: Callable[[Tensor], None] | None = None
         # Called with each tensor that comes in from NumPy or from Python's numbers.
-        self.on_import: Callable[[Tensor, Call], None] | None = None
+        self.on_import: Callable[[Tensor, UserCall], None] | None = None
         self.notes_non_finite = False
 
-        self.steps: list[Step] = []
+        self.steps: list[KernelRun] = []
         # Tensors from before the evaluation that require grad, each with the first call to read it.
-        self.outside: dict[Tensor, Call] = {}
+        self.outside: dict[Tensor, UserCall] = {}
         # What came in from NumPy or from Python's numbers.
-        self.imports: list[tuple[Step, Tensor]] = []
+        self.imports: list[tuple[KernelRun, Tensor]] = []
         # The call and the order of a kernel that raised.
-        self.unfinished: tuple[Call, int] | None = None
+        self.unfinished: tuple[UserCall, int] | None = None
 
         # The watcher of calls keeps these up to date.
-        self.call: Call | None = None
-        self.dropping: Call | None = None
+        self.call: UserCall | None = None
+        self.dropping: UserCall | None = None
         self.stopping = False
 
         self._places, self._undo = places, undo
         self._paused = False
         self.asleep = False
-        self._writers: WeakKeyDictionary[UntypedStorage, Step] = WeakKeyDictionary()
+        self._writers: WeakKeyDictionary[UntypedStorage, KernelRun] = WeakKeyDictionary()
         self._older: dict[int, UntypedStorage] = {}
         self._made = WeakIdKeyDictionary()
         # For a detached tensor: the writer of the memory that it shares, and the stop.
         self._stops = WeakIdKeyDictionary()
-        # Nodes numbered from `_bounds[i]` to below `_bounds[i + 1]` were made by `_makers[i]`.
-        self._bounds = [clock()]
-        self._makers: list[tuple[Call, int]] = []
-        self._exposed: dict[Call, list[Step]] = {}
+        # For each autograd node: its call, and the order of the kernels that made it.
+        self.makers: Makers[tuple[UserCall, int]] = Makers()
+        self._exposed: dict[UserCall, list[KernelRun]] = {}
 
     @contextmanager
     def paused(self, paused: bool = True) -> Iterator[None]:
@@ -83,15 +82,15 @@ class Steps(dispatch.KernelMode):
         finally:
             self._paused = before
 
-    def writer(self, tensor: Tensor) -> Step:
+    def writer(self, tensor: Tensor) -> KernelRun:
         """The step that gave `tensor` its value."""
         tensor = unwrapped(tensor)
         if not dispatch.has_memory(tensor):
-            return self._made.get(tensor) or Step("input", self._places.start)
+            return self._made.get(tensor) or KernelRun("input", self._places.start)
         storage = tensor.untyped_storage()
         if (step := self._writers.get(storage)) is None:
             self._older[id(storage)] = storage
-            step = Step("input", self._places.start, shape=tuple(tensor.shape))
+            step = KernelRun("input", self._places.start, shape=tuple(tensor.shape))
             self._writers[storage] = step
             self._note_non_finite(step, [tensor])
         stop = self._stops.get(tensor)
@@ -102,7 +101,7 @@ class Steps(dispatch.KernelMode):
         stop = self._stops.get(tensor)
         return stop is not None and stop[1] is self.writer(tensor)
 
-    def meet(self, tensor: Tensor, call: Call) -> None:
+    def meet(self, tensor: Tensor, call: UserCall) -> None:
         """Note `tensor` if it is older than this evaluation."""
         if tensor not in self._made:
             self._made[tensor] = None
@@ -115,10 +114,10 @@ class Steps(dispatch.KernelMode):
         """Note that this evaluation made `tensor`, though it may share older memory."""
         self._made.setdefault(tensor, None)
 
-    def stop(self, tensor: Tensor, call: Call) -> None:
+    def stop(self, tensor: Tensor, call: UserCall) -> None:
         """From here on, `tensor` and its views are constants, unlike others that share memory."""
         source = self.writer(tensor)
-        step = Step("detach", call, shape=source.shape, parents=[source], stopped=True)
+        step = KernelRun("detach", call, shape=source.shape, parents=[source], stopped=True)
         self.steps.append(step)
         tensor = unwrapped(tensor)
         if dispatch.has_memory(tensor):
@@ -129,18 +128,11 @@ class Steps(dispatch.KernelMode):
         self._protect(tensor)
         self.shadows.write(tensor.data, self.shadows.read(tensor.data) + change)
 
-    def claim_nodes(self, call: Call, order: int) -> None:
-        """The autograd nodes made since the last claim are the work of `call`."""
-        if (number := clock()) > self._bounds[-1]:
-            self._bounds.append(number)
-            self._makers.append((call, order))
-
-    def maker(self, node: Node) -> tuple[Call, int] | None:
+    def maker(self, node: Node) -> tuple[UserCall, int] | None:
         """The call whose derivative `node` computes, and that derivative's order."""
-        index = bisect_right(self._bounds, recorded_at(node)) - 1
-        if not 0 <= index < len(self._makers):
+        if (maker := self.makers.of(node)) is None:
             return None
-        call, order = self._makers[index]
+        call, order = maker
         custom = function_class(node)
         if custom is not None and order == 0 and not call.is_custom:
             # Its forward ran no kernel, so the next call claimed it.
@@ -174,11 +166,11 @@ class Steps(dispatch.KernelMode):
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        call: Call,
+        call: UserCall,
         order: int,
     ) -> Any:
-        self.claim_nodes(call, order)
-        inputs = _tensors((*args, *kwargs.values()))
+        self.makers.claim((call, order))
+        inputs = dispatch.operands((*args, *kwargs.values()))
         if name == "lift_fresh":
             self._import(inputs[0], call, order)
         for x in inputs:
@@ -193,7 +185,7 @@ class Steps(dispatch.KernelMode):
         if dispatch.only_views(kernel):
             return self._view(_viewed(kernel, args, kwargs), name, call, inputs)
 
-        written, statistics = dispatch.changed_by(kernel, args, kwargs)
+        written, statistics = changed_by(kernel, args, kwargs)
         for x in (*written, *statistics):
             self._protect(x)
         # These read nothing but the sizes of their tensors.
@@ -205,7 +197,7 @@ class Steps(dispatch.KernelMode):
             result = kernel(*args, **kwargs)
         else:
             result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics, step)
-        outputs = list(dict.fromkeys((*_tensors([result]), *written)))
+        outputs = list(dict.fromkeys((*dispatch.operands([result]), *written)))
         self._note_outputs(step, outputs)
         if self.constants is None or not read:
             return result
@@ -215,32 +207,35 @@ class Steps(dispatch.KernelMode):
             self._hold(outputs)
         return result
 
-    def _site(self, name: str) -> tuple[Call, int]:
+    def _site(self, name: str) -> tuple[UserCall, int]:
         if (node := dispatch.running_node()) is not None:
             return self.maker(node) or (self._places.start, 1)
         return self.call or self._places.call(name), 0
 
-    def _step(self, name: str, call: Call, order: int, read: list[Tensor]) -> Step:
-        step = Step(name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE)
+    def _step(self, name: str, call: UserCall, order: int, read: list[Tensor]) -> KernelRun:
+        step = KernelRun(
+            name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE
+        )
         enabled = torch.is_grad_enabled()
         for x in read:
             step.parents.append(self.writer(x))
             if not x.requires_grad:
-                step.loose.append(step.parents[-1])
+                step.untracked.append(step.parents[-1])
         step.opaque = call.is_custom and (
             name in _LEAVING or any(p.opaque and p.call is call for p in step.parents)
         )
-        step.tracked = enabled and len(step.loose) < len(read)
-        # A custom Function, or a pass without a graph, has gradients off without the user's word.
+        step.tracked = enabled and len(step.untracked) < len(read)
+        # PyTorch itself turns gradients off in a custom Function and in a backward pass without
+        # `create_graph`. That must not count as the user's `no_grad`.
         unasked = call.is_custom or self.dropping is not None or in_custom_forward()
         step.stopped = self.stopping or not (enabled or unasked)
-        if self.on_loose and step.tracked:
+        if self.on_untracked and step.tracked:
             for position, x in enumerate(x for x in read if not x.requires_grad):
-                self.on_loose(len(self.steps), position, x)
+                self.on_untracked(len(self.steps), position, x)
         self.steps.append(step)
         return step
 
-    def _note_outputs(self, step: Step, outputs: list[Tensor]) -> None:
+    def _note_outputs(self, step: KernelRun, outputs: list[Tensor]) -> None:
         inexact = [y for y in outputs if y.is_floating_point() or y.is_complex()]
         step.flat |= not inexact
         step.shape = tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else ()
@@ -252,15 +247,15 @@ class Steps(dispatch.KernelMode):
                 self._made[y] = step
         self._note_non_finite(step, inexact)
 
-    def _note_non_finite(self, step: Step, tensors: list[Tensor]) -> None:
+    def _note_non_finite(self, step: KernelRun, tensors: list[Tensor]) -> None:
         if self.notes_non_finite and "empty" not in step.name:
             with self.paused():
                 step.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
                 step.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
 
-    def _view(self, result: Any, name: str, call: Call, inputs: list[Tensor]) -> Any:
+    def _view(self, result: Any, name: str, call: UserCall, inputs: list[Tensor]) -> Any:
         stop = self._stops.get(inputs[0]) if inputs else None
-        for y in _tensors([result]):
+        for y in dispatch.operands([result]):
             self.adopt(y)
             if stop is not None:
                 self._stops[y] = stop
@@ -269,12 +264,12 @@ class Steps(dispatch.KernelMode):
             self._exposed.setdefault(call, []).append(self.writer(inputs[0]))
         return result
 
-    def _import(self, tensor: Tensor, call: Call, order: int) -> None:
-        step = Step("import", call, order, parents=list(self._exposed.get(call, ())))
+    def _import(self, tensor: Tensor, call: UserCall, order: int) -> None:
+        step = KernelRun("import", call, order, parents=list(self._exposed.get(call, ())))
         step.dropped_by, step.opaque = self.dropping, call.is_custom
         self.steps.append(step)
         self._note_outputs(step, [tensor])
-        # It may share its memory with an older array.
+        # `from_numpy` shares the array's memory, so a write to this tensor has to be undone.
         self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
         if not step.flat and not call.is_custom:
             self.imports.append((step, tensor))
@@ -305,15 +300,5 @@ def _viewed(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = as_tensor(kernel(*args, **kwargs))
     if kernel is not torch.ops.aten.alias.default:
         return result
-    callers = (f for f in frames_from(sys._getframe()) if is_user_file(f.f_code.co_filename))
+    callers = (f for f in running_frames() if is_user_file(f.f_code.co_filename))
     return for_constructor(result, next(callers, None))
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
