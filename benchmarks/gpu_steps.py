@@ -4,7 +4,6 @@ import os
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -117,17 +116,11 @@ def gradgrad(name, _, form, cache):
 def loop(name, _, form, cache):
     """Whole steps with Adam. Its learning rate is zero, so that the gradients can be checked."""
     import gradgrad as gg
-    from gradgrad._backend import backends
 
     with_inductor.use_cache(cache)
     model, loss, args = _workload(name)
-    optimizer, block = torch.optim.Adam(model.parameters(), lr=0), gg.compiling()
-    if form != "eager":
-        # A block has no switch for graphs, and would take the worker's watchdog for a rival thread.
-        build, graphs = backends.build, form == "graphs"
-        mock.patch.object(
-            backends, "build", lambda graph, **_: build(graph, "auto", graphs)
-        ).start()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0)
+    block = gg.compiling(cuda_graphs=form == "graphs")
 
     def run():
         with _for_eager(name, model) if form == "eager" else block:

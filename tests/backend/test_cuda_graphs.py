@@ -1,15 +1,12 @@
 import gc
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 import gradgrad as gg
 from gradgrad._backend import cuda_graphs
@@ -188,9 +185,8 @@ def test_a_graph_outlives_the_one_that_made_the_workspace(cuda, replays, without
     assert all(x.eq(1).all() for x in others)
 
 
-def trained_in_a_block(cuda):
-    """Checks a loop against eager mode, and gives the block's account of it."""
-
+@pytest.mark.parametrize("asked", [True, False])
+def test_a_block_has_graphs_if_asked(asked, cuda, replays):
     def trained(block):
         torch.manual_seed(0)
         model = tanh_network(2, 5, 1, device=cuda)
@@ -202,33 +198,10 @@ def trained_in_a_block(cuda):
                 optimizer.step()
         return model.state_dict()
 
-    torch.testing.assert_close(trained(block := gg.compiling()), trained(gg.higher_order()))
-    return block.explain()
-
-
-def test_a_block_has_graphs_unasked_beside_a_progress_bar(cuda, replays):
-    with tqdm():
-        assert "A program has one CUDA graph" in trained_in_a_block(cuda)
-    assert len(replays) >= 3
-
-
-def test_a_block_has_no_graph_beside_an_unknown_thread(cuda, replays, without_inductor):
-    done = threading.Event()
-    (thread := threading.Thread(target=done.wait, name="loader")).start()
-    try:
-        assert "no CUDA graph, as the thread loader might" in trained_in_a_block(cuda)
-    finally:
-        done.set()
-        thread.join()
-    assert not replays
-
-
-def test_a_block_has_no_graph_that_keeps_much_memory(cuda, replays, monkeypatch, without_inductor):
-    monkeypatch.setattr(cuda_graphs, "_MOST_MEMORY", 1e-9)
-    if mock.is_installed():
-        monkeypatch.setattr(cuda_graphs, "_allocated_so_far", partial(next, count(step=1000)))
-    assert "no CUDA graph, as it might keep" in trained_in_a_block(cuda)
-    assert not replays
+    block = gg.compiling(cuda_graphs=asked)
+    torch.testing.assert_close(trained(block), trained(gg.higher_order()))
+    assert ("A program has one CUDA graph" in block.explain()) == asked
+    assert len(replays) >= 3 if asked else not replays
 
 
 def test_a_block_has_graphs_beside_a_loader_that_pins_memory(cuda, replays, without_inductor):
@@ -248,7 +221,7 @@ def test_a_block_has_graphs_beside_a_loader_that_pins_memory(cuda, replays, with
                 losses.append(loss.detach())
         return losses, model.state_dict()
 
-    torch.testing.assert_close(trained(gg.compiling()), trained(gg.higher_order()))
+    torch.testing.assert_close(trained(gg.compiling(cuda_graphs=True)), trained(gg.higher_order()))
     assert len(replays) >= 30
 
 

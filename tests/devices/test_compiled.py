@@ -87,7 +87,8 @@ def test_a_checkpoint_repeats_its_draws_on_the_current_device(index, two_gpus):
             torch.testing.assert_close(torch.autograd.grad(value, w)[0].sum(), value)
 
 
-def test_a_whole_training_loop(cuda, built):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_whole_training_loop(graphs, cuda, built):
     def trained(block):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 1))
@@ -101,5 +102,7 @@ def test_a_whole_training_loop(cuda, built):
                 losses.append(loss.item())
         return losses, model.state_dict()
 
-    torch.testing.assert_close(trained(gg.compiling()), trained(gg.higher_order()))
+    torch.testing.assert_close(
+        trained(gg.compiling(cuda_graphs=graphs)), trained(gg.higher_order())
+    )
     assert 1 <= len(built) <= 3

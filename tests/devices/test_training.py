@@ -37,7 +37,7 @@ def test_a_random_loop_in_cuda_graphs(seed, kernels, way, cuda, monkeypatch, req
             return loop.outcome(seen)
 
     if way == "in a block":
-        found = outcome(gg.compiling())
+        found = outcome(gg.compiling(cuda_graphs=True))
     else:
         found = outcome(torch.enable_grad(), partial(gg.compile, cuda_graphs=True))
     torch.testing.assert_close(found, outcome(gg.higher_order()), rtol=1e-8, atol=1e-10)

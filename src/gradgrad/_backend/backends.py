@@ -7,11 +7,8 @@ from gradgrad._ir.graph import Graph
 from gradgrad._ir.printer import graph_text
 
 
-def build(graph: Graph, backend: str, cuda_graphs: bool | None = False) -> Program:
-    """`graph` as a program of `backend`: "auto", "native" or "inductor".
-
-    With `cuda_graphs=None`, it has them only where they can do no harm to other work.
-    """
+def build(graph: Graph, backend: str, cuda_graphs: bool = False) -> Program:
+    """`graph` as a program of `backend`: "auto", "native" or "inductor"."""
     graph = prune(graph)
     dump("graph", graph_text, graph)
     values = [*graph.inputs, *(value for node in graph.nodes for value in node.results if value)]

@@ -20,25 +20,15 @@ _MOST_CAPTURES = 8
 _MOST_COUNTED = 1024
 # Each replay copies its inputs in and its results out. Past this, that outweighs any launches.
 _MOST_BYTES = 256 << 20
-# A graph keeps its memory from all other work. Unasked, it may have this share of the device's.
-_MOST_MEMORY = 1 / 8
-# The threads of these modules leave the GPU alone, or only pin memory.
-_HARMLESS = (
-    *("torch._inductor.", "torch.utils.data.", "multiprocessing.queues"),
-    *("tqdm.", "tensorboard.", "ipykernel.", "IPython."),
-)
 
 _capturing = threading.Lock()
 
 
 class Captured:
-    """`program` must only launch kernels on `device`, the same ones for the same sizes.
+    """`program` must only launch kernels on `device`, the same ones for the same sizes."""
 
-    Unless the user has `asked` for a graph, there is none where it might harm other work.
-    """
-
-    def __init__(self, program: Program, device: torch.device, asked: bool) -> None:
-        self._program, self._device, self._asked = program, device, asked
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self._program, self._device = program, device
         self._calls: Counter[Hashable] = Counter()
         self._captures: dict[Hashable, _Capture] = {}
         self._refusals: dict[tuple[int, ...], str] = {}
@@ -59,10 +49,9 @@ class Captured:
             self._calls[key] += 1
             if self._calls[key] != _CALLS_BEFORE_CAPTURE:
                 return self._program(inputs, sizes)
-            before = _allocated_so_far(self._device)
             # This also compiles, tunes and loads all that the capture will need on this thread.
             results = self._program(inputs, sizes)
-            refusal = self._refusal([*inputs, *results], _allocated_so_far(self._device) - before)
+            refusal = self._refusal([*inputs, *results])
             if refusal is None:
                 try:
                     self._captures[key] = _Capture(self._program, inputs, sizes, _lane(stream))
@@ -72,20 +61,13 @@ class Captured:
                 self._refusals[sizes] = refusal
             return results
 
-    def _refusal(self, tensors: Sequence[Tensor], allocated: int) -> str | None:
+    def _refusal(self, tensors: Sequence[Tensor]) -> str | None:
         if any(x.layout is not torch.strided for x in tensors):
             return "it takes or gives a sparse tensor"
         if sum(x.nbytes for x in tensors) > _MOST_BYTES:
             return f"each replay would copy over {_MOST_BYTES >> 20} MB"
         if len(self._captures) >= _MOST_CAPTURES:
             return f"{_MOST_CAPTURES} other sizes have one already"
-        if self._asked:
-            return None
-        if allocated > _MOST_MEMORY * torch.cuda.get_device_properties(self._device).total_memory:
-            return f"it might keep {allocated >> 20} MB of the device's memory"
-        # During a capture, PyTorch refuses other threads' draws, and their waits would break it.
-        if rival := next(filter(_may_use_the_gpu, threading.enumerate()), None):
-            return f"the thread {rival.name} might use the GPU while one is recorded"
         return None
 
     def explain(self, sizes: tuple[int, ...]) -> str:
@@ -103,18 +85,6 @@ def _kernel_settings() -> Hashable:
         torch.backends.cudnn.deterministic,
         torch.are_deterministic_algorithms_enabled(),
     )
-
-
-def _allocated_so_far(device: torch.device) -> int:
-    return torch.cuda.memory_stats(device).get("allocated_bytes.all.allocated", 0)
-
-
-def _may_use_the_gpu(thread: threading.Thread) -> bool:
-    # Autograd's own threads show as dummies. They work only while their caller waits.
-    if thread is threading.main_thread() or thread.name.startswith("Dummy-"):
-        return False
-    work = getattr(thread, "_target", None) or type(thread)
-    return not str(getattr(work, "__module__", "")).startswith(_HARMLESS)
 
 
 class _Lane:

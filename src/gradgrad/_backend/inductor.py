@@ -27,10 +27,10 @@ from gradgrad._torch.inductor import Run, compile_with_inductor
 _MOST_VERSIONS = 8
 
 
-def inductor_program(graph: Graph, cuda_graphs: bool | None = False) -> Program:
+def inductor_program(graph: Graph, cuda_graphs: bool = False) -> Program:
     """Runs of nodes are compiled for all sizes at once. A loop runs its body from Python."""
     on_cuda = any(device.type == "cuda" for node in graph.nodes for device in devices_of(node))
-    wants_graphs = on_cuda and cuda_graphs is not False
+    wants_graphs = on_cuda and cuda_graphs
     if any("as_strided" in str(node.op) for node in graph.nodes):
         reason = "no CUDA graph, as " * wants_graphs + "as_strided needs PyTorch's own layouts"
         return _Headed(reason, Replay(graph))
@@ -42,18 +42,17 @@ def inductor_program(graph: Graph, cuda_graphs: bool | None = False) -> Program:
     graph = host_first(graph)
     if not wants_graphs:
         return _compiled(graph, on_cuda)
-    captured = partial(_captured, asked=bool(cuda_graphs))
-    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), captured)
+    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), _captured)
 
 
-def _captured(piece: Graph, place: torch.device | str, asked: bool) -> Program:
+def _captured(piece: Graph, place: torch.device | str) -> Program:
     program = _compiled(piece, on_cuda=True)
     if isinstance(place, str):
         return _Headed(f"no CUDA graph, as {place}", program)
     # A capture that launches nothing is refused, and a view would come out of it as a copy.
     if all(getattr(node.op, "is_view", False) for node in piece.nodes):
         return program
-    return Captured(program, place, asked)
+    return Captured(program, place)
 
 
 def _compiled(graph: Graph, on_cuda: bool) -> Program:

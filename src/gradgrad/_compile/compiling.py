@@ -18,7 +18,8 @@ Result = TypeVar("Result")
 class Compiling:
     """The object that `compiling()` gives. It may be entered again, and from several threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, cuda_graphs: bool) -> None:
+        self._cuda_graphs = cuda_graphs
         self._report = Report()
         self._open = threading.local()
 
@@ -53,7 +54,7 @@ class Compiling:
         else:
             from gradgrad._compile.session import for_a_block
 
-            with for_a_block(self._report).entered():
+            with for_a_block(self._report, self._cuda_graphs).entered():
                 yield
 
     def explain(self) -> str:
@@ -64,10 +65,14 @@ class Compiling:
         return self._report.summary()
 
 
-def compiling() -> Compiling:
+def compiling(*, cuda_graphs: bool = False) -> Compiling:
     """A block or decorator in which training code runs as under `higher_order()`, only faster.
 
     Its Python runs as it is. Its tensor work waits until a value or a gradient is needed, and then
     runs as compiled code. Blocks nest, and share their programs.
+
+    Args:
+        cuda_graphs: Replay the work as CUDA graphs. It has no effect on other devices, and the
+            outermost block decides.
     """
-    return Compiling()
+    return Compiling(bool(cuda_graphs))

@@ -48,9 +48,7 @@ class Exposure(NamedTuple):
 
 
 class Evaluation(Session):
-    def __init__(
-        self, backend: str, cuda_graphs: bool | None, report: Report, *, notes_all: bool
-    ) -> None:
+    def __init__(self, backend: str, cuda_graphs: bool, report: Report, *, notes_all: bool) -> None:
         super().__init__(notes_all=notes_all)
         self._target, self.report = (backend, cuda_graphs), report
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.

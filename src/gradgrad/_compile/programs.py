@@ -35,7 +35,7 @@ class Request(NamedTuple):
     attach: bool
     loss: int | None
     backend: str
-    cuda_graphs: bool | None
+    cuda_graphs: bool
     twins: int  # The version of their registry.
 
 

@@ -29,7 +29,7 @@ class Compiler(Evaluation):
     def __init__(
         self,
         backend: str,
-        cuda_graphs: bool | None,
+        cuda_graphs: bool,
         report: Report,
         may_build: MayBuild,
         *,
@@ -210,7 +210,7 @@ class Compiler(Evaluation):
         return bool(self.programs_run) and self.report.refusal is None
 
 
-def for_a_block(report: Report) -> Compiler:
+def for_a_block(report: Report, cuda_graphs: bool) -> Compiler:
     built: deque[Habits] = deque(maxlen=64)
 
     def has_repeated(structure: Structure, habits: Habits, trains: bool) -> bool:
@@ -221,7 +221,7 @@ def for_a_block(report: Report) -> Compiler:
         built.append(habits)
         return True
 
-    return Compiler("auto", None, report, has_repeated, notes_all=False)
+    return Compiler("auto", cuda_graphs, report, has_repeated, notes_all=False)
 
 
 def _is_plain(handle: Handle) -> bool:

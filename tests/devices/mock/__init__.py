@@ -89,7 +89,6 @@ def install():
         device_count=lambda: 2,
         is_bf16_supported=lambda including_emulation=True: True,
         synchronize=lambda device=None: None,
-        memory_stats=lambda device=None: {},
         current_stream=_stream,
         Stream=graphs.Stream,
         stream=lambda stream: nullcontext(),
