@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradgrad as gg
+from gradgrad._compile.running import Step
 from gradgrad._record.placeholders import HANDLES
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
 from gradgrad._trace.recorder import Recorder
@@ -495,3 +496,54 @@ def test_sparse_tensors_and_dual_numbers_run_as_they_are():
         return (matrix @ (rate * model(points()))).square().mean()
 
     assert "not dense" in assert_trains_alike(loss)
+
+
+def test_a_backward_pass_frees_the_history_of_what_it_went_through():
+    model = network()
+    with gg.compiling():
+        for _ in range(4):
+            hidden = model(points())
+            hidden.sum().backward()
+            with pytest.raises(RuntimeError, match="second time"):
+                hidden.cos().sum().backward()
+
+
+def test_a_pass_toward_some_leaves_frees_only_what_leads_to_them():
+    def loss(model, step):
+        hidden = model[1](model[0](points()))
+        model[2](hidden).square().sum().backward(inputs=[*model[2].parameters()])
+        return hidden.sin().sum()
+
+    assert_trains_alike(loss)
+
+
+def test_terms_that_are_read_one_by_one_cost_no_second_pass(monkeypatch):
+    def loss(model, step):
+        if step == 6:
+            monkeypatch.setattr(Step, "pull_back", None)
+        terms = []
+        for rows in (5, 7):
+            terms.append(penalty(model, points(rows)) * (rows + step))
+            assert terms[-1].item() > 0
+        return sum(terms) / 2
+
+    assert_trains_alike(loss, steps=8)
+
+
+def test_a_comparison_that_a_solver_keeps_making_has_eagers_answer():
+    def loss(model, step):
+        y = model(points())
+        return y.square().sum() * sum(bool(y[0, 0] < n / 40 - 0.5) for n in range(40)) / 40
+
+    assert_trains_alike(loss, steps=6)
+
+
+def test_a_call_that_has_nothing_to_do_gives_the_tensor_itself():
+    def loss(model, step):
+        y = model(points())
+        assert y.contiguous() is y
+        assert y.to(torch.float64) is y
+        assert y.expand(6, 2).contiguous().is_contiguous()
+        return F.relu(y, True).sum() + F.leaky_relu(y * 2, inplace=True).sum()
+
+    assert_trains_alike(loss)

@@ -33,6 +33,7 @@ _SMALL = 64
 # In ATen operators. Below, a program saves nothing; above, it takes minutes to build.
 _LIGHTEST, _HEAVIEST = 12, 30_000
 _WRONG_GUESSES = 8
+_OFTEN = 128
 
 _is_watched = watcher()
 _requires_grad = attrgetter("requires_grad")
@@ -56,7 +57,7 @@ class Evaluation(Session):
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.
         self.lock = threading.RLock()  # Another thread may read a placeholder.
         self.programs_run: list[tuple[Program, tuple[int, ...]]] = []  # In this step.
-        self.eager_weight = self.small_weight = 0  # Of the recordings that ran eagerly in it.
+        self.eager_weight = 0  # Of the recordings that ran eagerly in it.
         self.last_run: Run | None = None
         self.last_exposure: Exposure | None = None
         self._computed = 0  # The serial of the last computation.
@@ -158,11 +159,17 @@ class Evaluation(Session):
         habits.runs += 1
         positions = tuple([recording.positions[slot] for slot in outputs])
         request = Request(positions, attach, loss, *self._target, registry_version())
+        is_light = structure.weight < _LIGHTEST and not (self.notes_all and trains)
+        # A solver's test of its step size, say, is quicker as a program if it has no history.
+        if is_light and (habits.runs < _OFTEN or any(s.layout.requires_grad for s in outputs)):
+            return None
         found = habits.find(request, numbers) or self._build(structure, request, numbers, trains)
         if found is None:
             return None
         program, sizes = found
         if isinstance(program, Untraceable):
+            if is_light:
+                return None
             self.eager_weight += structure.weight
             self.report.add(program, True)
             return None
@@ -173,7 +180,8 @@ class Evaluation(Session):
             # Bad data, such as an index. Eager mode finds the call, and has the user's error.
             replayed(recording, outputs, self.history)
             raise
-        self.programs_run.append((program, sizes))
+        if not is_light:
+            self.programs_run.append((program, sizes))
         if program.account:
             self.report.accounts[program.account] += 1
         return values
@@ -186,9 +194,6 @@ class Evaluation(Session):
         if structure.weight > _HEAVIEST:
             cure = "Write a long loop with gg.scan."
             return Untraceable(f"takes {structure.weight} operators in one step", cure), ()
-        if structure.weight < _LIGHTEST and not (self.notes_all and trains):
-            self.small_weight += structure.weight
-            return None
         verdict = self.may_build(structure, habits, trains)
         if isinstance(verdict, Untraceable):
             return verdict, ()

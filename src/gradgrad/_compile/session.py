@@ -1,7 +1,7 @@
 """The session behind a `compiling()` block, or one call of a compiled function."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from gradgrad._compile.settling import expose_leaves, settle
 from gradgrad._record.derivatives import spent_by
 from gradgrad._record.entry import recording
 from gradgrad._record.placeholders import HANDLES, Handle, expose, make_real
-from gradgrad._record.recording import Structure, is_spent, next_serial
+from gradgrad._record.recording import Slot, Structure, is_spent, next_serial
 from gradgrad._trace.refusal import Untraceable
 
 MayBuild = Callable[[Structure, Habits, bool], bool | Untraceable]
@@ -111,7 +111,13 @@ class Compiler(Evaluation):
         with self._computing():
             settle(self, handles, compiles=True, last=False)
 
-    def backward(self, roots: Sequence[Tensor], run: Callable[..., None], keep: bool) -> None:
+    def backward(
+        self,
+        roots: Sequence[Tensor],
+        run: Callable[..., None],
+        keep: bool,
+        inputs: Sequence[Tensor] | None,
+    ) -> None:
         self.real_calls += 1
         if self.regions:
             self.obstruct(Untraceable("calls backward() inside the function of an operator"))
@@ -125,7 +131,7 @@ class Compiler(Evaluation):
             )
             waiting = [x for x in roots if id(x) in HANDLES]
             slots = self.slots(waiting)
-            spent = spent_by(slots)
+            spent = spent_by(slots, inputs)
             if any(map(is_spent, spent)):
                 raise second_backward()
             loss = (
@@ -133,11 +139,10 @@ class Compiler(Evaluation):
             )
             if loss is not None and self.is_given(loss):
                 # It was read first. Next time, that read can compute the gradients too.
-                habits = habits_of(loss.structure)  # type: ignore[arg-type]
-                if habits.loss is None:
-                    habits.wanted.clear()
-                habits.loss, habits.guesses = loss.position, 0
+                _expect_backward(loss)
             self.compute(slots, loss, trains=True)
+            for term in _terms(spent) if len(self.programs_run) > 1 else ():
+                _expect_backward(term)
             tensors = dict(zip(map(id, waiting), (slot.tensor for slot in slots), strict=True))
             self.last_run = None
             try:
@@ -222,6 +227,27 @@ def for_a_block(report: Report) -> Compiler:
         return True
 
     return Compiler("auto", None, report, has_repeated, notes_all=False)
+
+
+def _expect_backward(loss: Slot) -> None:
+    habits = habits_of(loss.structure)  # type: ignore[arg-type]
+    if habits.loss is None:
+        habits.wanted.clear()
+    habits.loss, habits.guesses = loss.position, 0
+
+
+def _terms(history: Iterable[Slot]) -> list[Slot]:
+    """The numbers that were read apart, each the only way back into its program."""
+    entries: dict[Structure | None, set[Slot]] = defaultdict(set)
+    for slot in history:
+        for arg in slot.args:
+            if arg.structure is not slot.structure and arg.op and arg.tensor is not None:
+                entries[arg.structure].add(arg)
+    return [
+        next(iter(slots))
+        for slots in entries.values()
+        if len({slot.position for slot in slots}) == 1 and all(s.layout.numel == 1 for s in slots)
+    ]
 
 
 def _is_plain(handle: Handle) -> bool:

@@ -1,6 +1,7 @@
 """`autograd.grad` as a noted call, and the start of a backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gradgrad._record import ops
 from gradgrad._record.inputs import source_of
 from gradgrad._record.outcomes import outcome_of_last
 from gradgrad._record.placeholders import HANDLES, make_real, value_of
-from gradgrad._record.recording import Slot, by_serial, is_spent, reach
+from gradgrad._record.recording import Slot, by_serial, is_spent, never, reach
 from gradgrad._record.session import CannotWait, Session
 from gradgrad._record.templates import Parts
 from gradgrad._record.variants import Outcome
@@ -114,11 +115,12 @@ def backward(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> 
         rest = iter(tensors)
         func(map_tensors(lambda root: next(rest), args[0]), *args[1:], **seeds)
 
-    session.backward(roots, run, bool(kwargs.get("retain_graph") or kwargs.get("create_graph")))
+    keep = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+    session.backward(roots, run, keep, None if kwargs.get("inputs") is None else inputs)
 
 
-def spent_by(roots: Sequence[Slot]) -> set[Slot]:
-    """The values that a backward pass from `roots` leaves with a freed history."""
+def spent_by(roots: Sequence[Slot], inputs: Sequence[Tensor] | None = None) -> set[Slot]:
+    """The values whose history a backward pass from `roots`, to all leaves or `inputs`, frees."""
     found: set[Any] = set()
     pending = list(roots)
     for slot in pending:
@@ -126,15 +128,24 @@ def spent_by(roots: Sequence[Slot]) -> set[Slot]:
             found.add(slot)
             for index in slot.op.through:
                 pending.append(slot.args[index])
-    spent: set[Slot] = set()
-    for slot in sorted(found, key=by_serial):
-        if slot.op.saves:
-            spent.add(slot)
-            continue
-        for index in slot.op.through:
-            if slot.args[index] in spent:
-                spent.add(slot)
-    return spent
+    calls = sorted(found, key=by_serial)
+    if inputs is not None:
+        ids = set(map(id, inputs))
+        ends = {arg for call in calls for arg in call.args if not arg.op and id(arg.tensor) in ids}
+        calls = sorted(_following(calls, ends, never) - ends, key=by_serial)
+    return _following(calls, set(), _saves)
 
 
+def _following(
+    calls: Sequence[Any], starts: set[Slot], is_start: Callable[[Slot], bool]
+) -> set[Slot]:
+    """The starts, and those of `calls` from which a backward pass is sure to reach one."""
+    found = set(starts)
+    for call in calls:
+        if is_start(call) or not found.isdisjoint(map(call.args.__getitem__, call.op.through)):
+            found.add(call)
+    return found
+
+
+_saves = attrgetter("op.saves")
 BACKWARD = (Tensor.backward, torch.autograd.backward)

@@ -24,10 +24,11 @@ from gradgrad._record.placeholders import (
     read,
     real_class,
 )
+from gradgrad._record.recording import next_serial
 from gradgrad._record.repeats import REPEATS, learn, note_again
 from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule, spellings
 from gradgrad._record.session import CannotWait, NeedsValues, Session
-from gradgrad._record.templates import Parts
+from gradgrad._record.templates import LITERALS, Parts
 from gradgrad._torch import kernels, placeholders
 from gradgrad._torch.functions import base_of
 from gradgrad._torch.interception import (
@@ -46,6 +47,7 @@ from gradgrad._torch.tracing import set_grad_enabled
 from gradgrad._trace.refusal import Untraceable
 
 _PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
+_SIMPLE = frozenset({int, float, slice, *LITERALS})
 # With gradients off, only these start a recording: the rest is mostly an update of the weights.
 _LAYERS = frozenset(spellings("linear conv1d conv2d conv3d embedding matmul __matmul__ addmm"))
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
@@ -98,6 +100,10 @@ class RecordingMode(TwinMode):
         repeats = REPEATS.get(func)
         if repeats and (result := note_again(session, repeats, args, kwargs)) is not None:
             return result
+        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.regions)
+        if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
+            session.real_calls += 1
+            return func(*args)
         return self._decide(func, types, args, kwargs or {})
 
     def _decide(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +128,10 @@ class RecordingMode(TwinMode):
                 with self:
                     if (result := expand(body, args, kwargs)) is not NotImplemented:
                         return result
-            counts = session.noted + 1, session.real_calls, session.exposures
+            start, counts = (
+                next_serial(),
+                (session.noted + 1, session.real_calls, session.exposures),
+            )
             if (
                 rule is not None
                 and (result := rule(session, func, args, kwargs)) is not NotImplemented
@@ -135,7 +144,7 @@ class RecordingMode(TwinMode):
                 result = session.note(func, parts, kind)
             simple = body is None and (rule is None or rule in BY_SIGNATURE)
             if simple and counts == (session.noted, session.real_calls, session.exposures):
-                learn(session, func, args, kwargs, result)
+                learn(session, func, args, kwargs, result, start)
             return result
         except NeedsValues:
             reason = None
@@ -276,6 +285,23 @@ def _check_dense(tensors: Sequence[Tensor]) -> None:
             if id(x) not in HANDLES and not placeholders.is_dense(x):
                 cure = "Record the part that works on dense tensors."
                 raise CannotWait(Untraceable("uses a tensor that is not dense", cure))
+
+
+def _are_data(items: Sequence[Any]) -> bool:
+    """Whether nothing in `items` waits or has a history, as in the calls that load a batch."""
+    for item in items:
+        kind = type(item)
+        if kind is Tensor:
+            if item.requires_grad:
+                return False
+        elif kind not in _SIMPLE and not (kind is tuple and _are_data(item)):
+            return False
+    return True
+
+
+@lru_cache(4096)
+def _only_reads(func: Any) -> bool:
+    return type(func) is not FunctionType and not _may_write(func)
 
 
 def _name(func: Any) -> str:

@@ -80,6 +80,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         earlier = structure((), whole.forms) if alone else _without_last(whole)
         args = earlier.replay(inputs, trace.numbers, positions)
         start, flags = len(recorder.tape.nodes), [x.requires_grad for x in args]
+        histories = [x.grad_fn for x in args]
         with Draws(supply) if alone else nullcontext():
             parts = Parts([op.run(args, trace.numbers[len(trace.numbers) - len(op.scalars) :])])
     nodes = recorder.tape.nodes[start:]
@@ -99,7 +100,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
     op.may_fail = op.checks or any(map(_may_fail, nodes))
     if alone:
         with recorder:
-            _learn_backward(op, args, parts.tensors)
+            _learn_backward(op, histories, parts.tensors)
     described = []
     for y in parts.tensors:
         memory = recorder.cell(y).memory
@@ -143,11 +144,10 @@ def _may_fail(node: Any) -> bool:
     return any(value.dtype in (torch.int32, torch.int64) for value in node.reads())
 
 
-def _learn_backward(op: Op, args: Sequence[Any], results: Sequence[Tensor]) -> None:
+def _learn_backward(op: Op, histories: Sequence[Any], results: Sequence[Tensor]) -> None:
     """With several results, a backward pass from one need not go through all of the call."""
     attached = [y for y in results if y.requires_grad]
     if len(attached) == 1:
-        nodes = list(nodes_below([attached[0].grad_fn]))
-        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-        op.through = [i for i, x in enumerate(args) if id(getattr(x, "leaf", x)) in leaves]
+        nodes = set(nodes_below([attached[0].grad_fn]))
+        op.through = [i for i, node in enumerate(histories) if node in nodes]
         op.saves = any(map(saves_tensors, nodes))

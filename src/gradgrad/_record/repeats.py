@@ -31,6 +31,8 @@ class _Repeat(NamedTuple):
     view: View | None
 
 
+# Such as `contiguous` or `to`, where there is nothing to do.
+_ITSELF: Any = object()
 # By function, and then by signature.
 Repeats = dict[tuple[Any, ...], _Repeat]
 REPEATS: dict[Any, Repeats] = {}
@@ -97,6 +99,8 @@ def note_again(session: Session, repeats: Repeats, args: Any, kwargs: Any) -> Te
     key, tensors, slots = signature
     if (repeat := repeats.get(key)) is None:
         return None
+    if repeat is _ITSELF:
+        return tensors[0]
     op, numbers, layout, kind, view = repeat
     session.noted += 1
     slot = Slot(op, slots, numbers, layout)
@@ -108,15 +112,19 @@ def note_again(session: Session, repeats: Repeats, args: Any, kwargs: Any) -> Te
     return tensor
 
 
-def learn(session: Session, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """The full way has just given `result`, and added one slot to do so."""
+def learn(session: Session, func: Any, args: Any, kwargs: Any, result: Any, start: int) -> None:
+    """The full way has just given `result`, and added one slot since the serial `start`."""
     handle = HANDLES.get(id(result))
     if handle is None or (signature := _signature(session, args, kwargs)) is None:
         return
     slot, (key, tensors, slots) = handle.slot, signature
-    if slot.op is None or slot.args != slots or any(result is tensor for tensor in tensors):
+    is_itself = len(tensors) == 1 and result is tensors[0] and slot.serial < start
+    if not is_itself and (
+        slot.op is None or slot.args != slots or any(result is tensor for tensor in tensors)
+    ):
         return
     if len(repeats := REPEATS.setdefault(func, {})) >= _KEPT_SIGNATURES:
         repeats.clear()
     view = handle.path[-1] if handle.path else None
-    repeats[key] = _Repeat(slot.op, slot.numbers, slot.layout, real_class(type(result)), view)
+    made = slot.op, slot.numbers, slot.layout, real_class(type(result)), view
+    repeats[key] = _ITSELF if is_itself else _Repeat(*made)  # type: ignore[arg-type]

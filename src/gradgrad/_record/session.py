@@ -93,8 +93,17 @@ class Session:
         """Turn these placeholders real, and all others that share memory or history with them."""
         raise NotImplementedError
 
-    def backward(self, roots: Sequence[Tensor], run: Callable[..., None], keep: bool) -> None:
-        """`run(tensors)` makes a backward pass from real tensors in the places of `roots`."""
+    def backward(
+        self,
+        roots: Sequence[Tensor],
+        run: Callable[..., None],
+        keep: bool,
+        inputs: Sequence[Tensor] | None,
+    ) -> None:
+        """`run(tensors)` makes a backward pass from real tensors in the places of `roots`.
+
+        With `keep` it frees nothing. With `inputs` it goes only toward those.
+        """
         raise NotImplementedError
 
     def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
