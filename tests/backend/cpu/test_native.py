@@ -5,6 +5,7 @@ from torch import nn
 import gradgrad as gg
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.assemble import plan
+from gradgrad._backend.target import Target, host
 from tests.backend.harness import Compiled, narrower_targets, threads
 from tests.backend.random_graphs import RandomProgram
 
@@ -180,3 +181,25 @@ def test_explain_shows_regions_and_what_is_left_to_pytorch():
     )
     assert "row region, native: 2,400 rows" in text or "row region, native: 300 rows" in text
     assert "left to PyTorch: cumsum" in text
+
+
+class Doubled(Target):
+    """The kernels of AVX-512, whose vectors LLVM splits to fit this processor."""
+
+    vector_bytes = 64
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [21, 64])
+def test_the_widest_vectors_on_any_processor(width, dtype):
+    target = Doubled(**vars(host()) | {"has_vector_library": False})
+    loss, table = slope_loss(width, dtype), torch.randn(9, 37, dtype=dtype, requires_grad=True)
+    x, index = torch.randn(200, 3, dtype=dtype), torch.randint(9, (200,))
+    Compiled(lambda x, i: loss(x) + table[i].tanh().mean(), x, index, target=target).check()
+
+
+@pytest.mark.parametrize("rows", [23, 300])
+def test_many_products_with_one_wide_weight(rows):
+    weight = torch.randn(272, 256, dtype=torch.float64).div(16).requires_grad_()
+    x = torch.randn(rows, 272, dtype=torch.float64, requires_grad=True)
+    Compiled(lambda x: sum(((x + k).sin() @ weight).cos().mean() for k in range(8)), x).check()
