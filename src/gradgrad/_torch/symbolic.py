@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -78,9 +79,6 @@ class Sizes:
 
     def new(self, traced: int) -> torch.SymInt:
         """A size that may be any number from 2 up, and is `traced` in this call."""
-        # Dynamo takes a second to import, and a trace whose sizes are all fixed does not need it.
-        from torch._dynamo.source import ConstantSource
-
         source = ConstantSource(f"size{len(self.symbols)}")
         symbol = self.env.create_symbol(traced, source, DimDynamic.DYNAMIC)
         self.symbols[symbol] = traced
