@@ -530,6 +530,58 @@ def test_terms_that_are_read_one_by_one_cost_no_second_pass(monkeypatch):
     assert_trains_alike(loss, steps=8)
 
 
+def test_validation_after_each_step_computes_no_gradients(monkeypatch):
+    fused, run = [], Step.run
+
+    def counted(step, *args):
+        fused.append(step.fused is not None)
+        return run(step, *args)
+
+    def loss(model, step):
+        if step == 5:
+            monkeypatch.setattr(Step, "run", counted)
+        for _ in range(3):
+            assert penalty(model, points()).item() > 0
+        return penalty(model, points())
+
+    assert_trains_alike(loss, steps=7)
+    assert fused == [False, False, False, True] * 2
+
+
+class Wrapped:
+    """No tensor, but torch functions take it for one."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func(*(2 * x.tensor if type(x) is cls else x for x in args), **kwargs or {})
+
+
+def test_wrappers_samplers_and_tests_for_a_history_are_no_obstacles():
+    def loss(model, step):
+        x = torch.normal(points().requires_grad_(), 0.1)
+        first = slope(model(Wrapped(x.sin())), x)
+        constant = slope(x, x)
+        has_history = first.grad_fn is not None
+        assert has_history
+        if constant.grad_fn is None:
+            first = first + slope(first, x)
+        return first.square().mean()
+
+    assert "3 of 4 steps compiled (75%)." in assert_trains_alike(loss)
+
+
+def test_a_node_that_is_looked_at_is_real():
+    def loss(model, step):
+        y = model(points()).sin()
+        assert isinstance(y.grad_fn, torch.autograd.graph.Node)
+        return y.sum()
+
+    assert_trains_alike(loss)
+
+
 def test_a_comparison_that_a_solver_keeps_making_has_eagers_answer():
     def loss(model, step):
         y = model(points())

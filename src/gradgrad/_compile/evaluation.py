@@ -32,7 +32,6 @@ from gradgrad.errors import StaleGraphError
 _SMALL = 64
 # In ATen operators. Below, a program saves nothing; above, it takes minutes to build.
 _LIGHTEST, _HEAVIEST = 12, 30_000
-_WRONG_GUESSES = 8
 _OFTEN = 128
 
 _is_watched = watcher()
@@ -66,7 +65,7 @@ class Evaluation(Session):
     def live(self) -> list[Handle]:
         return [handle for handle in [*HANDLES.values()] if handle.owner is self]
 
-    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
+    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
         self.report.add(reason, uncompiled)
         for region in self.regions:
             region.broken = region.broken or reason
@@ -99,16 +98,14 @@ class Evaluation(Session):
         structure, positions = recording.structure, recording.positions
         habits = habits_of(structure)
         self._learn(recording, roots)
+        expected = habits.guess()
         if loss is not None:
-            habits.loss, habits.guesses = positions[loss], 0
-        elif habits.loss is not None:
-            habits.guesses += 1
-            habits.loss = None if habits.guesses > _WRONG_GUESSES else habits.loss
+            habits.went_back(expected := positions[loss])
         # With no backward pass in sight, later work will start from what is live now.
         ends_step = trains or habits.loss is not None
         kept = (s for s in live if s in calls and (s.layout.numel <= _SMALL or not ends_step))
         outputs = {*(positions[slot] for slot in (*roots, *kept) if slot in calls), *habits.wanted}
-        fused = None if trains and loss is None else habits.loss
+        fused = None if trains and loss is None else expected
         outputs |= set() if fused is None else {fused}
         slots = [recording.calls[position] for position in sorted(outputs)]
         values = self.run(recording, slots, fused, ends_step)

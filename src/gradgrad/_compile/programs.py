@@ -26,6 +26,7 @@ from gradgrad._trace.stages import TracedStage
 # Each new trace frees the numbers that have changed, so only those that cannot be free use these.
 _MOST_VARIANTS = 10
 _KEPT_REQUESTS = 16
+_WRONG_GUESSES = 8
 
 
 class Request(NamedTuple):
@@ -52,10 +53,27 @@ class Habits:
         self.runs = 0
         self.wanted: set[int] = set()  # Values that later work needs.
         self.loss: int | None = None  # The value from which a backward pass tends to follow.
-        self.guesses = 0  # Gradients computed ahead, since the last that were used.
+        self._reads = 0  # Since the last backward pass.
+        self._periods = (0, 0)  # The reads that each of the last two left unused.
         self.samples: Variants[Any] = Variants()
         self._missed: Counter[int] = Counter()
         self._programs: dict[Request, Variants[Program | Untraceable]] = {}
+
+    def went_back(self, loss: int, runs: int = 1) -> None:
+        """A backward pass has gone through the value at `loss` of the last `runs` runs."""
+        self._periods = self._periods[1], self._reads - runs
+        self.loss, self._reads = loss, 0
+
+    def guess(self) -> int | None:
+        """The value whose gradients are worth computing with this read.
+
+        A loop that validates after each step makes the same calls with no backward pass.
+        """
+        self._reads += 1
+        period = self._periods[0] if len({*self._periods}) == 1 else 0
+        if self._reads > period + _WRONG_GUESSES:
+            self.loss = None
+        return self.loss if self._reads > period else None
 
     def missed(self, position: int) -> None:
         """Later work has had to compute this value again. A rare log is not worth keeping."""

@@ -139,7 +139,7 @@ class Compiler(Evaluation):
             )
             if loss is not None and self.is_given(loss):
                 # It was read first. Next time, that read can compute the gradients too.
-                _expect_backward(loss)
+                _expect_backward([loss])
             self.compute(slots, loss, trains=True)
             for term in _terms(spent) if len(self.programs_run) > 1 else ():
                 _expect_backward(term)
@@ -183,9 +183,9 @@ class Compiler(Evaluation):
             report.programs = [(each.step.program, sizes) for each, sizes in self.programs_run]
             self.programs_run = []
 
-    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
+    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
         super().obstruct(reason, uncompiled=uncompiled)
-        self.uncompiled |= uncompiled or reason.what.startswith("differentiates")
+        self.uncompiled |= (uncompiled and cuts) or reason.what.startswith("differentiates")
 
     def rest(self, ends_step: bool) -> None:
         self.resting -= 1
@@ -229,14 +229,16 @@ def for_a_block(report: Report, cuda_graphs: bool) -> Compiler:
     return Compiler("auto", cuda_graphs, report, has_repeated, notes_all=False)
 
 
-def _expect_backward(loss: Slot) -> None:
+def _expect_backward(losses: Sequence[Slot]) -> None:
+    """`losses` are one value of several runs of a structure."""
+    loss = losses[0]
     habits = habits_of(loss.structure)  # type: ignore[arg-type]
     if habits.loss is None:
         habits.wanted.clear()
-    habits.loss, habits.guesses = loss.position, 0
+    habits.went_back(loss.position, len(losses))
 
 
-def _terms(history: Iterable[Slot]) -> list[Slot]:
+def _terms(history: Iterable[Slot]) -> list[list[Slot]]:
     """The numbers that were read apart, each the only way back into its program."""
     entries: dict[Structure | None, set[Slot]] = defaultdict(set)
     for slot in history:
@@ -244,7 +246,7 @@ def _terms(history: Iterable[Slot]) -> list[Slot]:
             if arg.structure is not slot.structure and arg.op and arg.tensor is not None:
                 entries[arg.structure].add(arg)
     return [
-        next(iter(slots))
+        [*slots]
         for slots in entries.values()
         if len({slot.position for slot in slots}) == 1 and all(s.layout.numel == 1 for s in slots)
     ]

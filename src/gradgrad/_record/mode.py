@@ -28,7 +28,7 @@ from gradgrad._record.recording import next_serial
 from gradgrad._record.repeats import REPEATS, learn, note_again
 from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule, spellings
 from gradgrad._record.session import CannotWait, NeedsValues, Session
-from gradgrad._record.templates import LITERALS, Parts
+from gradgrad._record.templates import LITERALS, Constant, Parts
 from gradgrad._torch import kernels, placeholders
 from gradgrad._torch.functions import base_of
 from gradgrad._torch.interception import (
@@ -52,6 +52,8 @@ _SIMPLE = frozenset({int, float, slice, *LITERALS})
 _LAYERS = frozenset(spellings("linear conv1d conv2d conv3d embedding matmul __matmul__ addmm"))
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
+# No gradient passes through these, though a result may have a history.
+_SAMPLERS = frozenset(spellings("normal bernoulli multinomial poisson"))
 _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
@@ -91,6 +93,10 @@ class RecordingMode(TwinMode):
         if func in _OWN_STATE and id(args[0]) not in HANDLES:
             session.real_calls += 1
             return func(*args)
+        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.regions)
+        if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
+            session.real_calls += 1
+            return func(*args)
         if session.resting:
             session.rest(func in BACKWARD)
             return _twin_handler(self, func, types, args, kwargs)
@@ -100,14 +106,17 @@ class RecordingMode(TwinMode):
         repeats = REPEATS.get(func)
         if repeats and (result := note_again(session, repeats, args, kwargs)) is not None:
             return result
-        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.regions)
-        if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
-            session.real_calls += 1
-            return func(*args)
         return self._decide(func, types, args, kwargs or {})
 
     def _decide(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session, parts, kind = self.session, Parts((*args, kwargs)), Tensor
+        if parts.foreign and (wrapper := _wrapper_in_charge(parts, types)) is not None:
+            with self:
+                result = wrapper.__torch_function__(
+                    func, tuple(map(real_class, types)), args, kwargs
+                )
+            if result is not NotImplemented:
+                return result
         waits, plain = func in _ALWAYS, True
         for tensor in parts.tensors:
             plain = plain and type(tensor) in _PLAIN
@@ -175,7 +184,7 @@ class RecordingMode(TwinMode):
 
     def _starts(self, func: Any, tensors: Sequence[Tensor]) -> bool:
         """Whether a call on real tensors is worth noting."""
-        if func in READS:
+        if func in READS or func in _SAMPLERS:
             return False
         if self.session.notes_all or self.session.regions:
             return True
@@ -234,10 +243,19 @@ def interrupted(
             given = set(map(id, tensors))
             attaches = any(y.requires_grad and id(y) not in given for y in Parts([result]).tensors)
         if ends or attaches:
-            session.obstruct(reason, uncompiled=uncompiled and attaches)
+            session.obstruct(reason, uncompiled=uncompiled and attaches, cuts=ends)
         return result
 
     yield watch
+
+
+def _wrapper_in_charge(parts: Parts, types: Any) -> Any:
+    """The argument that is no tensor, but whose `__torch_function__` alone is owed this call."""
+    kinds = [kind for kind in types if kind not in _PLAIN]
+    if len(kinds) != 1 or not placeholders.subclasses_are_on():
+        return None
+    values = (token.value for token in parts.template if type(token) is Constant)
+    return next((value for value in values if type(value) is kinds[0]), None)
 
 
 def _subclass_in_charge(tensors: Sequence[Tensor], types: Any) -> tuple[Any, type[Tensor]]:

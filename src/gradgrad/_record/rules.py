@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradgrad._record import derivatives
+from gradgrad._record.callers import only_tests_for_none
 from gradgrad._record.placeholders import (
     HANDLES,
     READS,
@@ -67,8 +68,11 @@ def _history(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     name, handle = func.__self__.__name__, HANDLES.get(id(args[0]))
     if handle is not None:
         attached = handle.slot.layout.requires_grad
+        is_leaf = not attached or getattr(handle.slot.op, "func", None) is leaf
         if name == "is_leaf":
-            return not attached or getattr(handle.slot.op, "func", None) is leaf
+            return is_leaf
+        if name == "grad_fn" and only_tests_for_none(name):
+            return None if is_leaf else True
         if attached and name != "retains_grad":
             raise CannotWait(Untraceable(f"reads .{name} of a result"))
     session.real_calls += 1

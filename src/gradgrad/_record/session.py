@@ -106,8 +106,11 @@ class Session:
         """
         raise NotImplementedError
 
-    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True) -> None:
-        """Something ended a recording early. With `uncompiled`, it ran tensor work as it is."""
+    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
+        """Something could not wait.
+
+        With `uncompiled`, it ran tensor work as it is. With `cuts`, it ended a recording early.
+        """
         raise NotImplementedError
 
     def sweep(self) -> None:
