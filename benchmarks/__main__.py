@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import report
+from benchmarks import reference, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import Race, installed
 from benchmarks.workloads import WORKLOADS

@@ -74,6 +74,7 @@ def _merged(first: Read, second: Read) -> Read | None:
     axes = [axis for axis in range(len(space)) if ours[0].moves(axis)]
     if axes != [axis for axis in range(len(space)) if theirs[0].moves(axis)]:
         return None
+    axes.sort(key=lambda axis: ours[0].steps[axis].along or 0)  # as the terms lie in memory
     total = Map(
         shape=tuple(space[axis] for axis in axes),
         dtype=product.dtype,

@@ -80,7 +80,6 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
 
     if pack_weights([*users], tilings, estimate):
         users = users_of(live_ops(roots))
-        tilings = choose_tilings(users, {}, estimate, target, threads, tilings)
     dump("primitives", primitives_text, [*users], [view.base for view in lowered.outputs])
     regions = find_regions(users, cycles.values(), tilings, estimate)
     native = [region for region in regions if isinstance(region, Region)]

@@ -4,7 +4,7 @@ Rows of a matrix that lie a large power of two apart compete for a few sets of t
 happens to the columns of a wide layer, and to one head's keys among those of all heads.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from gradgrad._backend.schedule.boundaries import is_matrix_product
 from gradgrad._backend.schedule.tiling import Tiling, accumulates, follows_rows
@@ -16,7 +16,7 @@ _SMALLEST = 32 << 10  # bytes of a matrix that the fastest cache would not hold 
 _FEWEST_ROWS = 256  # that repay a copy
 
 
-def pack_weights(ops: Sequence[Op], tilings: Mapping[Op, Tiling], estimate: Estimate) -> bool:
+def pack_weights(ops: Sequence[Op], tilings: dict[Op, Tiling], estimate: Estimate) -> bool:
     """Rewrite the products among `ops` in place. Gives whether there are new ops."""
     copies: dict[object, Op] = {}
     for op in ops:
@@ -28,6 +28,7 @@ def pack_weights(ops: Sequence[Op], tilings: Mapping[Op, Tiling], estimate: Esti
             shape, read = tuple(op.space[axis] for axis in axes), weight.over(axes)
             made = Map(shape=shape, dtype=op.dtype, reads=(read,), function="add", rank=op.rank)
             copy = copies.setdefault((shape, read), made)
+            tilings[copy] = Tiling(tuple(range(len(axes) - 2)), (len(axes) - 1,))
             places = [axes.index(a) if a in axes else None for a in range(len(op.space))]
             op.reads = tile, whole(copy, places)
     return bool(copies)

@@ -261,10 +261,8 @@ def choose_tilings(
     estimate: Estimate,
     target: Target,
     threads: int,
-    known: Mapping[Op, Tiling] | None = None,
 ) -> dict[Op, Tiling]:
     chooser = _Chooser(users, estimate, target, threads)
-    chooser.tilings.update(known or {})
     for loop, cycle in cycles.items():
         chooser.choose_for_loop(loop, cycle)
     for seed in sorted(filter(is_native, users), key=chooser.work, reverse=True):

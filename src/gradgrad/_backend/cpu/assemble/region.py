@@ -30,6 +30,7 @@ def write_region(table: Table, addressing: Addressing, target: Target) -> Size:
     worker_bytes = allocate(addressing.buffers, whole_lines(8 * addressing.registers))
     header = {"groups": stage.groups, "rows": stage.rows, "tile": stage.tile, "grain": stage.grain}
     header["worker_bytes"] = worker_bytes
+    header["sum_bytes"] = canonical(sum(zero.extents[0] for zero in assembler.first))
     start, position = table.end, len(table.words)
     table.words += [0] * len(control.HEADER)
     lists = {
@@ -54,6 +55,24 @@ def _vectors_at_once(loop: steps.Pass, reduces: bool) -> int:
         return 4
     has_series = any(function in SERIES for function, *_ in loop.terms)
     return 3 if len(loop.terms) <= (100 if has_series else 64) else 1
+
+
+def _unrolled(
+    extents: Sequence[Size], tiles: Sequence[Operand], most: int
+) -> tuple[list[Size], list[Operand]]:
+    """Up to `most` turns of the last loop as operands of their own, whose sums stay in registers."""
+    *outer, length = extents
+    if not isinstance(length, int) or any(tile.strides[-1] == 0 for tile in tiles):
+        return [*extents], [*tiles]
+    count = next(n for n in range(most, 0, -1) if length % n == 0)
+    return [*outer, length // count], [
+        tile._replace(
+            offset=canonical(tile.offset + turn * tile.strides[-1]),
+            strides=(*tile.strides[:-1], canonical(tile.strides[-1] * count)),
+        )
+        for turn in range(count)
+        for tile in tiles
+    ]
 
 
 class _Assembler:
@@ -143,8 +162,12 @@ class _Assembler:
         ]
         axes = range(len(frame.features))
         kept = len(axes) - loop.reduced
+        size = self.at.schedule.estimate
+        by_stride = sorted(
+            axes[:kept], key=lambda i: -sum(abs(size(o.strides[i])) for o in operands)
+        )
         extents, operands, (_, reduced) = coalesced(
-            frame.features, operands, axes[:kept], axes[kept:]
+            frame.features, operands, by_stride, axes[kept:]
         )
         lanes = self.at.stage.lanes
         most = _vectors_at_once(loop, bool(reduced))
@@ -183,6 +206,8 @@ class _Assembler:
         is_tall = len(terms) == 1 or self.at.schedule.estimate(extents[n - 1]) >= 4 * lanes
         if is_wide and is_tall and out.strides[n] == size:
             most = 2 * products.PanelSum.MOST_PAIRS
+            if summed and len(terms) == 1:
+                extents, tiles = _unrolled(extents, tiles, most // 2)
             return [
                 self._panel_sum(terms[0], extents, n, [out, *tiles[i : i + most]])
                 for i in range(0, len(tiles), most)

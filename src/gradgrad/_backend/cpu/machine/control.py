@@ -2,11 +2,11 @@
 
 A list of instructions is their count, then for each its kernel's address, its length in bytes
 and its fields. A launch is a count of regions, each a `HEADER` and then three lists: what every
-thread runs first, what it runs for each tile, and what one thread runs last.
+thread runs first, what it runs for each tile, and what adds up the threads' sums.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from gradgrad._backend.cpu.machine.code import INT, POINTER, VOID, Code, Int, Reg, Type
@@ -14,7 +14,12 @@ from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Regi
 from gradgrad._backend.cpu.machine.maths import cast
 from gradgrad._backend.target import Target
 
-HEADER = ("length", "groups", "rows", "tile", "grain", "worker_bytes", "tiles_at", "last_at")
+HEADER = (
+    *("length", "groups", "rows", "tile", "grain"),
+    *("worker_bytes", "sum_bytes", "tiles_at", "last_at"),
+)
+_JOB = ("call", "region", "workers", "adds")
+_WORTH_A_TEAM = 512 << 10  # bytes of all threads' sums, from which they share the adding up
 # What the caller passes, followed by the addresses of its tensors.
 CALL = ("regions", "workspace", "scratch", "threads", "parallel", "thread", "team", "tensors")
 # Intel's OpenMP runtime wants to be told the place in the source that starts a team.
@@ -80,7 +85,10 @@ class Zero(Kernel):
 
 @dataclass(frozen=True)
 class AddThreads(Kernel):
-    """Adds up the threads' accumulators in a fixed order. Operands: result, the first's."""
+    """Adds up the threads' accumulators in a fixed order, each adder a stretch of them.
+
+    Operands: the result, and this thread's accumulator.
+    """
 
     fixes_extents: ClassVar[bool] = False
 
@@ -90,6 +98,11 @@ class AddThreads(Kernel):
     def emit(self, call: Arguments) -> None:
         code, number = call.code, Type(self.element)
         workers, apart = call.read(Register.WORKERS), call.read(Register.WORKER_BYTES)
+        adder, adders = call.read(Register.WORKER), call.read(Register.ADDERS)
+        start, end = (call.extents[0] * i // adders for i in (adder, adder + 1))
+        result, own = (operand.moved(0, start) for operand in call.operands)
+        first = own._replace(pointer=own.pointer.at(-adder * apart))
+        call = replace(call, extents=[end - start], operands=[result, first])
 
         def total(pointer: Reg, kind: Type) -> Reg:
             def add(worker: Int, so_far: Reg) -> list[Reg]:
@@ -137,7 +150,7 @@ class Driver:
         # Intel's runtime first passes two pointers to the thread's numbers.
         parameters = [POINTER] * (3 if target.is_windows else 1)
         with code.function(f"{name}_team", *parameters) as (*_, shared):
-            job = _Record(shared, ("call", "region", "workers"))
+            job = _Record(shared, _JOB)
             call = _Record(job("call", POINTER), CALL)
             thread, team = (
                 code.call(Type("i32"), call(f, POINTER), []).convert("zext", INT)
@@ -145,13 +158,14 @@ class Driver:
             )
             # OpenMP may grant fewer threads than asked. The shares, and so the bits, stay the same.
             turns = (job("workers") - thread + team - 1) // team
-            code.loop(
-                turns,
-                lambda i: _work(call, job("region", POINTER), thread + team * i, job("workers")),
-            )
+            region, workers = job("region", POINTER), job("workers")
+            with code.when(job("adds").eq(0)):
+                code.loop(turns, lambda i: _work(call, region, thread + team * i, workers))
+            with code.when(job("adds").ne(0)):
+                code.loop(turns, lambda i: _add_up(call, region, thread + team * i, workers))
         with code.function(name, POINTER) as (arguments,):
             call = _Record(arguments, CALL)
-            shared = code.value(POINTER, "alloca [3 x i64]")
+            shared = code.value(POINTER, f"alloca [{len(_JOB)} x i64]")
             regions = call("regions", POINTER)
             call("workspace", POINTER).store(code.integer(0))
             team = Reg(code, POINTER, f"@{name}_team")
@@ -170,8 +184,9 @@ def _region(call: _Record, at: Reg, team: Reg, shared: Reg) -> Reg:
     tiles = header("groups") * _tiles_in_group(header)
     workers = (tiles // header("grain")).intrinsic("smin", call("threads")).intrinsic("smax", 1)
     is_parallel = (workers > 1) & call("parallel").ne(0)
-    with code.when(is_parallel):
-        for i, value in enumerate((call.pointer, at, workers)):
+
+    def fork(adds: int) -> None:
+        for i, value in enumerate((call.pointer, at, workers, code.integer(adds))):
             shared.at(8 * i).store(value)
         if code.target.is_windows:
             # It is variadic, but there pointers are passed alike either way.
@@ -181,10 +196,24 @@ def _region(call: _Record, at: Reg, team: Reg, shared: Reg) -> Reg:
             size = call("threads").convert("trunc", Type("i32"))
             arguments = [team, shared, size, code.constant(0, Type("i32"))]
         code.call(VOID, call("parallel", POINTER), arguments)
+
+    with code.when(is_parallel):
+        fork(0)
     with code.when(is_parallel ^ 1):
         code.loop(workers, lambda worker: _work(call, at, worker, workers))
-    _run(at.at(header("last_at")), call("scratch", POINTER))
+    adds_together = is_parallel & (header("sum_bytes") * workers >= _WORTH_A_TEAM)
+    with code.when(adds_together):
+        fork(1)
+    with code.when(adds_together ^ 1):
+        _add_up(call, at, 0, 1)
     return at.at(header("length"))
+
+
+def _add_up(call: _Record, at: Reg, worker: Int, adders: Int) -> None:
+    header = _Record(at, HEADER)
+    registers = call("scratch", POINTER).at(header("worker_bytes") * worker)
+    registers.at(Register.ADDERS * 8).store(at.code.integer(adders))
+    _run(at.at(header("last_at")), registers)
 
 
 def _work(call: _Record, at: Reg, worker: Int, workers: Reg) -> None:
@@ -196,6 +225,7 @@ def _work(call: _Record, at: Reg, worker: Int, workers: Reg) -> None:
 
     put(Register.SCRATCH, registers)
     put(Register.WORKSPACE, call("workspace"))
+    put(Register.WORKER, worker)
     put(Register.WORKERS, workers)
     put(Register.WORKER_BYTES, header("worker_bytes"))
     put(Register.BAD_INDEX, 0)

@@ -24,6 +24,8 @@ class Register(IntEnum):
     WORKERS = 7
     WORKER_BYTES = 8
     BAD_INDEX = 9
+    WORKER = 10
+    ADDERS = 11  # how many of the workers add up the sums of all
 
 
 class Cursor(NamedTuple):
