@@ -34,3 +34,10 @@ def test_a_checkout_can_be_timed_against_itself():
     command += ["--threads=1", "--rounds=1", "--seconds=0.01"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     assert b"| `lyapunov` |" in done.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="stands in for GNU OpenMP")
+def test_the_serial_share_is_estimated():
+    command = [sys.executable, "-m", "benchmarks.serial", "maml", "--cores=2"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    assert b"| `maml` |" in done.stdout

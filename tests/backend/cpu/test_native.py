@@ -203,3 +203,12 @@ def test_many_products_with_one_wide_weight(rows):
     weight = torch.randn(272, 256, dtype=torch.float64).div(16).requires_grad_()
     x = torch.randn(rows, 272, dtype=torch.float64, requires_grad=True)
     Compiled(lambda x: sum(((x + k).sin() @ weight).cos().mean() for k in range(8)), x).check()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_threads_that_share_the_adding_up_give_the_bits_of_one(count, monkeypatch):
+    loss, x = slope_loss(259, torch.float64), torch.randn(150, 3, dtype=torch.float64)
+    with threads(count):
+        together = Compiled(loss, x).check()()
+        monkeypatch.setattr(plan, "openmp", lambda: [0, 0, 0])
+        assert all(map(torch.equal, Compiled(loss, x)(), together))

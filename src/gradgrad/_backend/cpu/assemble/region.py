@@ -57,24 +57,6 @@ def _vectors_at_once(loop: steps.Pass, reduces: bool) -> int:
     return 3 if len(loop.terms) <= (100 if has_series else 64) else 1
 
 
-def _unrolled(
-    extents: Sequence[Size], tiles: Sequence[Operand], most: int
-) -> tuple[list[Size], list[Operand]]:
-    """Up to `most` turns of the last loop as operands of their own, whose sums stay in registers."""
-    *outer, length = extents
-    if not isinstance(length, int) or any(tile.strides[-1] == 0 for tile in tiles):
-        return [*extents], [*tiles]
-    count = next(n for n in range(most, 0, -1) if length % n == 0)
-    return [*outer, length // count], [
-        tile._replace(
-            offset=canonical(tile.offset + turn * tile.strides[-1]),
-            strides=(*tile.strides[:-1], canonical(tile.strides[-1] * count)),
-        )
-        for turn in range(count)
-        for tile in tiles
-    ]
-
-
 class _Assembler:
     def __init__(self, addressing: Addressing, target: Target) -> None:
         self.at, self.target = addressing, target
@@ -206,8 +188,6 @@ class _Assembler:
         is_tall = len(terms) == 1 or self.at.schedule.estimate(extents[n - 1]) >= 4 * lanes
         if is_wide and is_tall and out.strides[n] == size:
             most = 2 * products.PanelSum.MOST_PAIRS
-            if summed and len(terms) == 1:
-                extents, tiles = _unrolled(extents, tiles, most // 2)
             return [
                 self._panel_sum(terms[0], extents, n, [out, *tiles[i : i + most]])
                 for i in range(0, len(tiles), most)
