@@ -1,14 +1,12 @@
 import gc
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count
 
 import pytest
 import torch
 from torch import nn
-from tqdm import tqdm
+from torch.utils.data import DataLoader
 
 import gradgrad as gg
 from gradgrad._backend import cuda_graphs
@@ -187,9 +185,8 @@ def test_a_graph_outlives_the_one_that_made_the_workspace(cuda, replays, without
     assert all(x.eq(1).all() for x in others)
 
 
-def trained_in_a_block(cuda):
-    """Checks a loop against eager mode, and gives the block's account of it."""
-
+@pytest.mark.parametrize("asked", [True, False])
+def test_a_block_has_graphs_if_asked(asked, cuda, replays):
     def trained(block):
         torch.manual_seed(0)
         model = tanh_network(2, 5, 1, device=cuda)
@@ -201,33 +198,57 @@ def trained_in_a_block(cuda):
                 optimizer.step()
         return model.state_dict()
 
-    torch.testing.assert_close(trained(block := gg.compiling()), trained(gg.higher_order()))
-    return block.explain()
+    block = gg.compiling(cuda_graphs=asked)
+    torch.testing.assert_close(trained(block), trained(gg.higher_order()))
+    assert ("A program has one CUDA graph" in block.explain()) == asked
+    assert len(replays) >= 3 if asked else not replays
 
 
-def test_a_block_has_graphs_unasked_beside_a_progress_bar(cuda, replays):
-    with tqdm():
-        assert "A program has one CUDA graph" in trained_in_a_block(cuda)
-    assert len(replays) >= 3
-
-
-def test_a_block_has_no_graph_beside_an_unknown_thread(cuda, replays, without_inductor):
-    done = threading.Event()
-    (thread := threading.Thread(target=done.wait, name="loader")).start()
-    try:
-        assert "no CUDA graph, as the thread loader might" in trained_in_a_block(cuda)
-    finally:
-        done.set()
-        thread.join()
-    assert not replays
-
-
-def test_a_block_has_no_graph_that_keeps_much_memory(cuda, replays, monkeypatch, without_inductor):
-    monkeypatch.setattr(cuda_graphs, "_MOST_MEMORY", 1e-9)
+def test_a_block_has_graphs_beside_a_loader_that_pins_memory(cuda, replays, without_inductor):
     if mock.is_installed():
-        monkeypatch.setattr(cuda_graphs, "_allocated_so_far", partial(next, count(step=1000)))
-    assert "no CUDA graph, as it might keep" in trained_in_a_block(cuda)
-    assert not replays
+        pytest.skip("needs pinned memory")
+    points = torch.randn(2000, 2, dtype=torch.float64)
+
+    def trained(block):
+        torch.manual_seed(0)
+        model = tanh_network(2, 5, 1, device=cuda)
+        optimizer, losses = torch.optim.Adam(model.parameters()), []
+        with block:
+            for x in DataLoader(points, 48, num_workers=2, prefetch_factor=8, pin_memory=True):
+                optimizer.zero_grad()
+                (loss := penalty(model, x.to(cuda, non_blocking=True))).backward()
+                optimizer.step()
+                losses.append(loss.detach())
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(trained(gg.compiling(cuda_graphs=True)), trained(gg.higher_order()))
+    assert len(replays) >= 30
+
+
+def test_a_graph_made_with_tf32_does_not_outlast_the_switch(cuda, without_inductor):
+    compiled, x = graphed(lambda x: x @ x.sin()), torch.rand(256, 256, device=cuda)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        for _ in range(5):
+            compiled(x)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    for _ in range(5):
+        torch.testing.assert_close(compiled(x), x @ x.sin())
+
+
+def test_each_stream_has_a_graph_of_its_own(cuda, batches, replays, without_inductor):
+    if mock.is_installed():
+        pytest.skip("needs real streams")
+    compiled, found = graphed(lambda x: (x @ x.sin()).tanh() @ x), []
+    xs, streams = [x for (x,) in batches(300, 300, count=40)], [torch.cuda.Stream() for _ in "ab"]
+    torch.cuda.synchronize()
+    for i, x in enumerate(xs):
+        with torch.cuda.stream(streams[i % 2]):
+            found.append(compiled(x))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, [(x @ x.sin()).tanh() @ x for x in xs])
+    assert len(set(replays)) == 2
 
 
 def test_inside_the_callers_own_capture(cuda, batches):
