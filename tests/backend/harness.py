@@ -47,6 +47,11 @@ def poisoned_memory():
         torch.use_deterministic_algorithms(False)
 
 
+def largest(x):
+    is_measured = x.is_floating_point() and x.numel()
+    return x.detach().nan_to_num(0, 0, 0).abs().max().item() if is_measured else 0.0
+
+
 class Compiled:
     """`fn(*args)`, and if that is a scalar, its gradient by each input that requires one."""
 
@@ -84,10 +89,15 @@ class Compiled:
 
     def check(self):
         """Agreement to a few hundred roundings of each result's largest element."""
-        for got, want in zip(self(), self.eager(), strict=True):
+        results, expected = self(), self.eager()
+        scales = [*map(largest, expected)]
+        # Where terms cancel, as in the gradient of a normalised vector's length, float64's rounding
+        # of those terms is all that is left.
+        noise = 1e-13 * min(max(scales), 100)
+        for got, want, scale in zip(results, expected, scales, strict=True):
             tolerance = 0.0
-            if want.is_floating_point() and want.numel():
-                scale = want.detach().nan_to_num(0, 0, 0).abs().max().item()
-                tolerance = {torch.float32: 3e-5, torch.float64: 1e-11}[want.dtype] * scale
+            if want.is_floating_point():
+                relative = {torch.float32: 3e-5, torch.float64: 1e-11}[want.dtype]
+                tolerance = max(relative * scale, noise)
             torch.testing.assert_close(got, want.detach(), rtol=0, atol=tolerance, equal_nan=True)
         return self
