@@ -19,7 +19,6 @@ from pathlib import Path
 import torch
 
 from benchmarks import reference, steps, worker
-from benchmarks.scaling import table
 from benchmarks.workloads import WORKLOADS
 
 HEADER = ("workload", "other, ms", "this, ms", "gain", "share of the peak")
@@ -28,10 +27,10 @@ HEADER += ("first step, s: eager / other / this", "step's MB: other / this")
 
 def from_checkout(name, workload, checkout, cache):
     """The unchanged loss, compiled by the gradgrad in `checkout`."""
-    for module in [module for module in sys.modules if module.partition(".")[0] == "gradgrad"]:
-        del sys.modules[module]
     sys.path.insert(0, f"{checkout}/src")
-    return steps.unchanged(name, workload, "", cache)
+    step = steps.unchanged(name, workload, "", cache)
+    assert Path(sys.modules["gradgrad"].__file__).is_relative_to(checkout)
+    return step
 
 
 def row(name, options, peak, gains):
@@ -43,7 +42,7 @@ def row(name, options, peak, gains):
         right, flops = new().call(reference.gradients_and_flops, name)
         firsts = [new().call(worker.prepare, "benchmarks.steps:eager", name, "", None)[1]["cpu"]]
         processes = []
-        for checkout in (options.checkout.resolve(), Path(__file__).parents[1]):
+        for checkout in (options.checkout.resolve(), Path(__file__).resolve().parents[1]):
             cache = stack.enter_context(tempfile.TemporaryDirectory())
             job = worker.prepare, "benchmarks.against:from_checkout", name, checkout, cache
             new().call(*job)
@@ -68,6 +67,8 @@ def row(name, options, peak, gains):
 
 
 def main():
+    from benchmarks.scaling import table  # It loads gradgrad, which the workers must not.
+
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,4 +1,7 @@
-"""What the contenders are held to: float64 gradients, and the arithmetic of the products alone."""
+"""What the contenders are held to: float64 gradients, and the arithmetic of the products alone.
+
+Every worker imports this module, and some then load another gradgrad. So it does not load this one.
+"""
 
 import numpy as np
 import torch
@@ -6,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.rewritten import REWRITTEN
 from benchmarks.steps import as_arrays
 from benchmarks.workloads import WORKLOADS
 
@@ -32,6 +34,8 @@ class Flops(TorchDispatchMode):
 
 def gradients_and_flops(name):
     """Eager float64 gradients, and the flops of the unchanged or rewritten step, if fewer."""
+    from benchmarks.rewritten import REWRITTEN
+
     workload = make(name)
     parameters = list(workload.model.double().parameters())
     args = [x.double() if x.is_floating_point() else x for x in workload.args]
@@ -60,7 +64,6 @@ def error(gradients, reference):
 
 
 def peak():
-    # Every worker imports this module, and loading LLVM belongs to the time of a first step.
     from benchmarks.peak import peak_rate
 
     return peak_rate()
