@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -74,9 +75,13 @@ class Compiled:
         gradients = torch.autograd.grad(outputs[0], wanted, allow_unused=True)
         return [*outputs, *(gradient for gradient in gradients if gradient is not None)]
 
+    @cached_property
+    def schedule(self):
+        return self.program.schedule(self.sizes, torch.get_num_threads())
+
     @property
     def stages(self):
-        return self.program.plan(self.sizes, torch.get_num_threads()).schedule.stages
+        return self.schedule.stages
 
     @property
     def regions(self):

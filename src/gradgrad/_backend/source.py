@@ -41,8 +41,9 @@ class Source:
         named = [f"{name}={self.text(item)}" for name, item in kwargs.items()]
         return Code(f"{self.name_of(op)}({', '.join([*map(self.text, args), *named])})")
 
-    def function(self, parameters: str) -> Callable[..., Any]:
-        """The lines as a function. The first line reads the parameter `sizes`."""
+    def function(self, parameters: str, more: Mapping[str, Any] = {}) -> Callable[..., Any]:
+        """The lines as a function. The first line reads the parameter `sizes`. `more` has globals."""
         body = "".join(f"    {line}\n" for line in self.lines)
+        self._globals.update(more)
         exec(compile(f"def run({parameters}):\n{body}", "<frozen gradgrad>", "exec"), self._globals)
         return self._globals.pop("run")

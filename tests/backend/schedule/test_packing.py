@@ -8,7 +8,7 @@ from tests.backend.harness import Compiled
 
 def weights_read(compiled):
     """The shape of each array that a product takes its weights from."""
-    tilings = compiled.program.plan(compiled.sizes, torch.get_num_threads()).schedule.tilings
+    tilings = compiled.schedule.tilings
     return {
         read.base.shape
         for region in compiled.regions

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from gradgrad._backend.cpu.assemble.plan import Bound, Plan
+from gradgrad._backend.cpu.assemble.plan import Bound, Listing, Plan, listing_of
 from gradgrad._backend.cpu.assemble.tensors import Surprise
+from gradgrad._backend.cpu.listings import remembered
 from gradgrad._backend.explain import describe
 from gradgrad._backend.program import Program
 from gradgrad._backend.prune import first_data_size
 from gradgrad._backend.replay import Replay
-from gradgrad._backend.schedule.layout import make_schedule
+from gradgrad._backend.schedule.layout import Schedule, make_schedule
 from gradgrad._backend.split import Split
 from gradgrad._backend.target import Target, host
 from gradgrad._backend.windows import widened
@@ -44,24 +45,38 @@ class Native:
         self._has_failed = False
         self._replay: Replay | None = None
 
-    def plan(self, sizes: tuple[int, ...], threads: int) -> Plan:
+    def _tuned_for(self, sizes: tuple[int, ...], threads: int) -> tuple[int, ...]:
         typical = tuple(map(_typical, sizes))
-        if len(sizes) > 1:
-            # Several sizes that vary together would cross into a new mix of classes for long.
-            near = (
-                key[:-1] for key in self._plans if key[-1] == threads and _is_near(key, typical)
-            )
-            typical = next(near, typical)
+        if len(sizes) <= 1:
+            return typical
+        # Several sizes that vary together would cross into a new mix of classes for long.
+        near = (key[:-1] for key in self._plans if key[-1] == threads and _is_near(key, typical))
+        return next(near, typical)
+
+    def plan(self, sizes: tuple[int, ...], threads: int) -> Plan:
+        typical = self._tuned_for(sizes, threads)
         if (key := (*typical, threads)) not in self._plans:
             with exclusively():
                 self._plans[key] = self._plans.get(key) or self._new_plan(typical, threads)
         return self._plans[key]
 
+    def schedule(self, sizes: tuple[int, ...], threads: int) -> Schedule:
+        """That of the plan for these sizes, made again: a plan from the cache has none."""
+        with exclusively():
+            return self._schedule(self._tuned_for(sizes, threads), threads)
+
+    def _schedule(self, typical: tuple[int, ...], threads: int) -> Schedule:
+        estimate = Estimate(dict(zip(self._graph.sizes, typical, strict=True)))
+        return make_schedule(self._graph, estimate, self._target, threads)
+
     def _new_plan(self, typical: tuple[int, ...], threads: int) -> Plan:
         graph, target = self._graph, self._target
-        estimate = Estimate(dict(zip(graph.sizes, typical, strict=True)))
-        schedule = make_schedule(graph, estimate, target, threads)
-        return Plan(graph, schedule, target, lambda body: native_program(body, target))
+
+        def make() -> Listing:
+            schedule = self._schedule(typical, threads)
+            return listing_of(graph, schedule, target, lambda body: native_program(body, target))
+
+        return Plan(remembered(graph, (typical, threads, target), make), target)
 
     def _bind(self, sizes: tuple[int, ...], threads: int) -> tuple[Plan, Bound] | None:
         if self._has_failed:
@@ -123,7 +138,7 @@ class Native:
         return self._replay(inputs, sizes)
 
     def explain(self, sizes: tuple[int, ...]) -> str:
-        schedule = self.plan(sizes, torch.get_num_threads()).schedule
+        schedule = self.schedule(sizes, torch.get_num_threads())
         return describe(schedule, Estimate(dict(zip(self._graph.sizes, sizes, strict=True))))
 
 

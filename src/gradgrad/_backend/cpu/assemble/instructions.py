@@ -1,7 +1,6 @@
 """Instructions, and their encoding as a table of integers."""
 
-from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -95,17 +94,11 @@ class Table:
     def _unknown(self, sizes: Sequence[Size], known: Known) -> None:
         self.words += [size for size, number in zip(sizes, known, strict=True) if number is None]
 
-    def kernels(self) -> list[Specialised]:
-        return [word for word in self.words if isinstance(word, Specialised)]
-
-    def linked(
-        self, addresses: Mapping[Any, int]
-    ) -> tuple["array[int]", dict[sympy.Expr, list[int]]]:
-        """The table with its addresses in place, and where each size belongs."""
-        numbers, gaps = array("q", bytes(self.end)), {}  # type: ignore[var-annotated]
-        for i, word in enumerate(self.words):
+    def without_sizes(self) -> tuple[list[int | Specialised], dict[sympy.Expr, list[int]]]:
+        """The words with zeros for the sizes, and where each size belongs."""
+        words, gaps = [*self.words], {}  # type: ignore[var-annotated]
+        for i, word in enumerate(words):
             if isinstance(word, sympy.Expr):
                 gaps.setdefault(word, []).append(i)
-            else:
-                numbers[i] = addresses[word] if isinstance(word, Specialised) else word
-        return numbers, gaps
+                words[i] = 0
+        return words, gaps

@@ -14,6 +14,7 @@ from gradgrad._backend.cpu.assemble.storage import Buffer, Home, allocate, laid_
 from gradgrad._backend.cpu.assemble.tensors import Held, Surprise, Tensors, held_for
 from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.cpu.machine.control import CALL, Driver
+from gradgrad._backend.cpu.machine.kernel import Specialised
 from gradgrad._backend.program import Fresh, Program
 from gradgrad._backend.replay import call_line
 from gradgrad._backend.schedule.layout import Schedule, Stage
@@ -48,22 +49,36 @@ def _launcher(target: Target) -> Callable[[bytes], None]:
     return launch
 
 
+class Listing(NamedTuple):
+    """A plan, less all that belongs to one process: the addresses of kernels and of OpenMP."""
+
+    run: Source
+    measure: Source  # It gives the sizes that the words lack, among others.
+    words: list[int | Specialised]
+    gaps: list[list[int]]  # For each of those sizes, the words that it belongs in.
+
+
+def listing_of(
+    graph: Graph, schedule: Schedule, target: Target, build: Callable[[Graph], Program]
+) -> Listing:
+    writer, measure = _Writer(graph, schedule, target, build), Source(graph.sizes)
+    words, gaps = writer.table.without_sizes()
+    lists = list(schedule.lowered.nonnegative), writer.worker_bytes, list(gaps)
+    measure.lines.append(f"return {measure.text((*lists, writer.shared_bytes))}")
+    return Listing(writer.source, measure, words, list(gaps.values()))
+
+
 class Plan:
     """`run(inputs, sizes, table, workspace, scratch, threads)` gives the graph's outputs."""
 
-    def __init__(
-        self, graph: Graph, schedule: Schedule, target: Target, build: Callable[[Graph], Program]
-    ) -> None:
-        writer = _Writer(graph, schedule, target, build)
-        self.schedule = schedule
-        self.kernels = list(dict.fromkeys(writer.table.kernels()))
-        self.run = writer.source.function("inputs, sizes, table, workspace, scratch, threads")
-        self._code = jit.load(self.kernels, target)
-        self._table, self._gaps = writer.table.linked(self._code)
-        measures = Source(graph.sizes)
-        lists = (list(schedule.lowered.nonnegative), writer.worker_bytes, list(self._gaps))
-        measures.lines.append(f"return {measures.text((*lists, writer.shared_bytes))}")
-        self._measure = measures.function("sizes")
+    def __init__(self, listing: Listing, target: Target) -> None:
+        self._code = jit.load((w for w in listing.words if isinstance(w, Specialised)), target)
+        words = (self._code[w] if isinstance(w, Specialised) else w for w in listing.words)
+        self._table, self._gaps = array("q", words), listing.gaps
+        links: dict[str, Any] = dict(zip(("parallel", "thread", "team"), openmp(), strict=True))
+        links |= {"launch": _launcher(target)} if listing.words else {}
+        self.run = listing.run.function("inputs, sizes, table, workspace, scratch, threads", links)
+        self._measure = listing.measure.function("sizes")
 
     def bind(self, sizes: tuple[int, ...]) -> Bound | None:
         """None if the sizes leave an array empty, or a slice out of bounds."""
@@ -74,7 +89,7 @@ class Plan:
         if any(size < 0 for size in nonnegative):
             return None
         table = self._table[:]
-        for value, positions in zip(values, self._gaps.values(), strict=True):
+        for value, positions in zip(values, self._gaps, strict=True):
             for position in positions:
                 table[position] = value
         return Bound(table, table.buffer_info()[0], shared_bytes, max(worker_bytes, default=0))
@@ -167,16 +182,15 @@ class _Writer:
         ops = dict.fromkeys(op for stage in stages for op in _uses(stage))
         tensors = [op for op in ops if op in self.arrays and self.arrays[op].buffer is None]
         numbers = {op: i for i, op in enumerate(tensors)}
-        fields: dict[str, Any] = dict(zip(("parallel", "thread", "team"), openmp(), strict=True))
-        fields |= {"regions": Code(f"table + {self.table.end}"), "tensors": len(tensors)}
+        fields = {"regions": Code(f"table + {self.table.end}"), "tensors": len(tensors)}
         self.table.words.append(len(stages))
         for stage in stages:
             addressing = Addressing(stage, self.schedule, self.arrays, self.spills, numbers)
             self.worker_bytes.append(write_region(self.table, addressing, self.target))
         words = [fields.get(name, Code(name)) for name in CALL]
         words += [Code(f"{self.tensors.memory(op)}.data_ptr()") for op in tensors]
-        record = source.call(struct.Struct(f"{len(words)}q").pack, words, {})
-        source.lines.append(source.call(_launcher(self.target), [record], {}))
+        record = source.call(struct.pack, [f"{len(words)}q", *words], {})
+        source.lines.append(f"launch({record})")
         if any(isinstance(op, Gather | Scatter) for op in ops):
             source.lines.append(source.call(_check_indices, [Code("workspace")], {}))
 

@@ -93,7 +93,7 @@ class Tensors:
         options: dict[str, Any] = {"dtype": dtype, "device": torch.device("cpu")}
         if isinstance(count := product(shape), int) and count <= _SMALL:
             # PyTorch takes longer to read these arguments than to make the tensor.
-            model = torch.empty_strided(shape, strides, **options)
+            model = torch.empty_strided(shape, strides, **options).zero_()
             return self.source.call(torch.empty_like, [model], {})
         return self.source.call(torch.empty_strided, (shape, strides), options)
 

@@ -1,4 +1,4 @@
-"""Machine code on disk, a file for each kernel. Any failure here costs a recompile and no more."""
+"""Kernels and listings on disk, a file for each. Any failure here costs a recompile and no more."""
 
 import hashlib
 import os
