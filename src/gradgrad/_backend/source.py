@@ -42,7 +42,7 @@ class Source:
         return Code(f"{self.name_of(op)}({', '.join([*map(self.text, args), *named])})")
 
     def function(self, parameters: str, more: Mapping[str, Any] = {}) -> Callable[..., Any]:
-        """The lines as a function. The first line reads the parameter `sizes`. `more` has globals."""
+        """The lines as a function, with `more` globals. The first line reads `sizes`."""
         body = "".join(f"    {line}\n" for line in self.lines)
         self._globals.update(more)
         exec(compile(f"def run({parameters}):\n{body}", "<frozen gradgrad>", "exec"), self._globals)

@@ -28,7 +28,7 @@ from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._torch.interception import ATEN_TYPES
 
-_FEWEST_NODES = 100  # A smaller graph is scheduled in about the time that it takes to look it up.
+_FEWEST_NODES = 30  # A smaller graph is scheduled in about the time that it takes to look it up.
 _PLAIN = (
     *(Graph, Loop, Node, Value, Listing, Source, Code, Specialised, Kernel, Register, sympy.Basic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, complex),
