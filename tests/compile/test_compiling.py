@@ -16,6 +16,7 @@ from torch import nn
 
 import gradgrad as gg
 from gradgrad._compile.running import Step
+from gradgrad._record import probes
 from gradgrad._record.placeholders import HANDLES
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
 from gradgrad._trace.recorder import Recorder
@@ -599,3 +600,17 @@ def test_a_call_that_has_nothing_to_do_gives_the_tensor_itself():
         return F.relu(y, True).sum() + F.leaky_relu(y * 2, inplace=True).sum()
 
     assert_trains_alike(loss)
+
+
+def test_a_derivative_of_each_of_many_rows_is_probed_once(monkeypatch):
+    traces, trace = [], probes.Trace
+
+    def loss(model, step):
+        if step == 1:
+            monkeypatch.setattr(probes, "Trace", lambda *args: traces.append(1) or trace(*args))
+        x = points(20).requires_grad_()
+        y = model(x)
+        return sum(slope(y[row], x).square().sum() for row in range(20))
+
+    assert_trains_alike(loss, steps=2)
+    assert not traces

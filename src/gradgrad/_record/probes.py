@@ -29,18 +29,22 @@ from gradgrad._trace.refusal import Untraceable
 
 # A probe with symbolic sizes takes ten times as long, so it waits until shapes really vary.
 _FIXED_PROBES = 4
-_MOST_PROBES = 16
+_LAST_SYMBOLIC = 16
+# Some numbers, such as an index, cannot be symbolic. Each of their values takes a probe.
+_MOST_PROBES = 256
 _LOOP = 64  # The weight of a loop, in operators. It is worth compiling whatever its length.
 
 
 def probe(
     variants: Variants[Probe], whole: Structure, numbers: Sequence[Any]
 ) -> tuple[Probe, tuple[int, ...]]:
+    if len(variants.made) >= _MOST_PROBES:
+        return Untraceable(f"gives {whole.steps[-1][0].name} a number that keeps changing"), ()
     # The value of a scalar operand changes nothing that a probe finds.
     ignored = [position for position, scalar in enumerate(whole.scalars) if scalar]
     fixed = [None] * len(numbers)
     variants.sample([0 if scalar else n for n, scalar in zip(numbers, whole.scalars, strict=True)])
-    varies = _FIXED_PROBES <= len(variants.made) < _MOST_PROBES
+    varies = _FIXED_PROBES <= len(variants.made) < _LAST_SYMBOLIC
     with exclusively(), clean_slate():
         for labels in [variants.labels(), fixed] if varies else [fixed]:
             trace = Trace(whole, numbers, labels)
@@ -50,8 +54,7 @@ def probe(
             except Exception as error:
                 found = refusal(error)
         match = trace.match(ignored)
-    if len(variants.made) < _MOST_PROBES:
-        variants.add(match, found)
+    variants.add(match, found)
     return found, tuple(trace.symbols.values())
 
 
