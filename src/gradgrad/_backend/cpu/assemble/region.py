@@ -175,34 +175,39 @@ class _Assembler:
         return Instruction(kernel, extents, operands)
 
     def _row_sums(self, terms: Sequence[Op]) -> list[Instruction]:
-        """Products summed over rows, into one accumulator."""
-        element, size = ELEMENTS[terms[0].dtype], terms[0].dtype.itemsize
-        pairs = [self._outer_operands(op) for op in terms]
+        """Products summed over rows, into one accumulator. Panels take whole vectors of columns."""
+        op, pairs = terms[0], [self._outer_operands(op) for op in terms]
         extents, (out, *_), summed = pairs[0]
         tiles = [operand for _, operands, _ in pairs for operand in operands[1:]]
-        lanes, n = self.target.lanes(size), len(extents) - summed - 1
-        is_wide = (
-            isinstance(extents[n], int) and extents[n] % lanes == 0 and extents[n] >= 2 * lanes
-        )
+        lanes, n = self.target.lanes(op.dtype.itemsize), len(extents) - summed - 1
+        is_wide = isinstance(extents[n], int) and extents[n] >= 2 * lanes
         # A panel costs each term a transposition, but all terms share the adding up of lanes.
         is_tall = len(terms) == 1 or self.at.schedule.estimate(extents[n - 1]) >= 4 * lanes
-        if is_wide and is_tall and out.strides[n] == size:
-            most = 2 * products.PanelSum.MOST_PAIRS
-            return [
-                self._panel_sum(terms[0], extents, n, [out, *tiles[i : i + most]])
-                for i in range(0, len(tiles), most)
-            ]
-        clears = []
-        for tile in dict.fromkeys(tiles):
-            moving = [axis for axis, stride in enumerate(tile.strides) if stride != 0]
-            own, operands, _ = coalesced(extents, [tile], moving)
-            clears.append(
-                Instruction(transfers.ClearUnusedLanes(element, self.tile), own, operands)
-            )
-        return [
-            *clears,
-            Instruction(products.DotSum(element, self.tile, summed), extents, [out, *tiles]),
+        if not (is_wide and is_tall and out.strides[n] == op.dtype.itemsize):
+            return self._dot_sum(op, extents, summed, [out, *tiles])
+        most = 2 * products.PanelSum.MOST_PAIRS
+        panels = [
+            self._panel_sum(op, extents, n, [out, *tiles[i : i + most]])
+            for i in range(0, len(tiles), most)
         ]
+        if not (rest := extents[n] % lanes):
+            return panels
+        past = [
+            o._replace(offset=canonical(o.offset + (extents[n] - rest) * o.strides[n]))
+            for o in (out, *tiles)
+        ]
+        return panels + self._dot_sum(op, [*extents[:n], rest, *extents[n + 1 :]], summed, past)
+
+    def _dot_sum(
+        self, op: Op, extents: Sequence[Size], summed: int, operands: Sequence[Operand]
+    ) -> list[Instruction]:
+        element, clears = ELEMENTS[op.dtype], []
+        for tile in dict.fromkeys(operands[1:]):
+            moving = [axis for axis, stride in enumerate(tile.strides) if stride != 0]
+            own, merged, _ = coalesced(extents, [tile], moving)
+            clears.append(Instruction(transfers.ClearUnusedLanes(element, self.tile), own, merged))
+        kernel = products.DotSum(element, self.tile, summed)
+        return [*clears, Instruction(kernel, extents, operands)]
 
     def _panel_sum(
         self, op: Op, extents: Sequence[Size], n: int, operands: Sequence[Operand]
