@@ -72,7 +72,8 @@ class Plan:
     """`run(inputs, sizes, table, workspace, scratch, threads)` gives the graph's outputs."""
 
     def __init__(self, listing: Listing, target: Target) -> None:
-        self._code = jit.load((w for w in listing.words if isinstance(w, Specialised)), target)
+        self.kernels = [*dict.fromkeys(w for w in listing.words if isinstance(w, Specialised))]
+        self._code = jit.load(self.kernels, target)
         words = (self._code[w] if isinstance(w, Specialised) else w for w in listing.words)
         self._table, self._gaps = array("q", words), listing.gaps
         links: dict[str, Any] = dict(zip(("parallel", "thread", "team"), openmp(), strict=True))
