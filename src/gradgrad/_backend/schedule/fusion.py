@@ -37,7 +37,7 @@ from gradgrad._ir.primitives import (
 from gradgrad._ir.primitives import AxisStep as Move
 from gradgrad._ir.sizes import canonical, product, row_major
 
-_CHEAP = frozenset(["add", "sub", "mul", "neg", "lt", "le", "eq", "where", "cast", "abs"])
+CHEAP = frozenset(["add", "sub", "mul", "neg", "lt", "le", "eq", "where", "cast", "abs"])
 _RECOMPUTED = 4  # cheap operations on one stored value are done again rather than stored
 _SIBLINGS = 6  # products with one weight, whose operands come from one loop
 _DEEPEST = 100  # a longer chain of elementwise ops is cut, to bound a kernel and the recursion
@@ -359,7 +359,7 @@ class _Fuser:
         """The ops that are a few cheap operations on one tile: their number, and that tile."""
         found: dict[Op, tuple[int, set[Op]]] = {}
         for op in computed:
-            if isinstance(op, Map) and op.function in _CHEAP:
+            if isinstance(op, Map) and op.function in CHEAP:
                 tiles = {read.base for read in op.reads if follows_rows(read, self.tilings[op])}
                 made = [found.get(tile, (0, {tile})) for tile in tiles]
                 cost, sources = 1 + sum(n for n, _ in made), set().union(*(s for _, s in made))

@@ -16,6 +16,7 @@ from gradgrad._backend.schedule.cycles import find_cycles
 from gradgrad._backend.schedule.fusion import fuse
 from gradgrad._backend.schedule.packing import pack_weights
 from gradgrad._backend.schedule.printer import regions_text
+from gradgrad._backend.schedule.recompute import recompute_cheap_ops
 from gradgrad._backend.schedule.regions import Region, find_regions
 from gradgrad._backend.schedule.steps import Step, lifetimes
 from gradgrad._backend.schedule.tiling import (
@@ -83,6 +84,11 @@ def make_schedule(graph: Graph, estimate: Estimate, target: Target, threads: int
     dump("primitives", primitives_text, [*users], [view.base for view in lowered.outputs])
     regions = find_regions(users, cycles.values(), tilings, estimate)
     native = [region for region in regions if isinstance(region, Region)]
+    if recompute_cheap_ops(native, users, tilings):
+        users = users_of(live_ops(roots))
+        for each in native:
+            each.units = [unit for unit in each.units if unit[0] in users]
+        regions = [region for region in regions if isinstance(region, Call) or region.units]
     exports = {region: _exports(region, users, tilings, outputs) for region in native}
     into = {region: share_accumulators(region, users, tilings, outputs) for region in native}
     stages: list[Stage | Call] = []
