@@ -176,6 +176,7 @@ class Evaluation(Session):
             replayed(recording, outputs, self.history)
             raise
         if not is_light:
+            self.report.runs += 1
             self.programs_run.append((program, sizes))
         if program.account:
             self.report.accounts[program.account] += 1

@@ -8,7 +8,7 @@ from gradgrad._backend.program import Program
 from gradgrad._trace.refusal import Untraceable
 
 _KEPT_OBSTACLES = 64
-_COUNTS = ("steps", "compiled", "warming", "small")
+_COUNTS = ("steps", "compiled", "warming", "small", "runs")
 
 
 class Report:
@@ -16,6 +16,7 @@ class Report:
 
     def __init__(self) -> None:
         self.steps = self.compiled = self.warming = self.small = 0
+        self.runs = 0  # Of programs. A loop may take its gradients with `autograd.grad` alone.
         self.obstacles: Counter[str] = Counter()
         self.accounts: Counter[str] = Counter()  # Of the programs whose derivatives were rewritten.
         self.refusal: Untraceable | None = None  # The first that left tensor work uncompiled.
@@ -45,7 +46,8 @@ class Report:
 
     def summary(self) -> str:
         if not self.steps:
-            return "gradgrad saw no backward pass"
+            ran = f", and ran {self.runs} compiled program{'s' * (self.runs > 1)}"
+            return "gradgrad saw no backward pass" + ran * bool(self.runs)
         share = f"{self.compiled} of {self.steps} steps compiled ({self.compiled / self.steps:.0%})"
         count = len(self.obstacles)
         return f"gradgrad ran {share}" + f", with {count} obstacle{'s' * (count > 1)}" * bool(count)
