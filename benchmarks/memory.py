@@ -27,7 +27,9 @@ def _megabytes(field):
 def peak(work):
     """The process's peak while `work()` runs, and how far that is above its rest, in megabytes."""
     # gradgrad keeps its workspace between steps, which would pass for the process at rest.
-    getattr(sys.modules.get("gradgrad._backend.cpu.native"), "_workspaces", []).clear()
+    for name, module in [*sys.modules.items()]:
+        if name.startswith("gradgrad."):  # Another checkout may keep it in another module.
+            vars(module).get("_workspaces", []).clear()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     # Forgets earlier peaks. `getrusage` cannot, and even inherits the parent process's.
