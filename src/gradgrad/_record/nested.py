@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradgrad._autodiff.scope import eagerly, one_call
+from gradgrad._effects.generators import default_generators, saved
 from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
 from gradgrad._record.ops import Pick
@@ -69,8 +69,7 @@ def undoing(session: Session) -> Iterator[Callable[..., None]]:
     Other writes may go with a change in Python, as when a table is filled and marked as filled. So
     they are taken back only on request.
     """
-    outer, generator = session.undo, torch.get_rng_state()
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    outer, rewinds = session.undo, [*map(saved, default_generators())]
     log = session.undo = []
 
     def undo(everything: bool = False) -> None:
@@ -81,8 +80,8 @@ def undoing(session: Session) -> Iterator[Callable[..., None]]:
                 if statistics or everything:
                     tensor.data.copy_(contents)
         session.inputs.may_change()
-        torch.set_rng_state(generator)
-        torch.cuda.set_rng_state_all(gpus)
+        for rewind in rewinds:
+            rewind()
 
     try:
         yield undo

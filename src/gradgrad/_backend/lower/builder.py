@@ -86,11 +86,12 @@ class Builder:
         number = Number(shape=(), dtype=dtype, value=rounded)
         return self._made.setdefault((Number, repr(rounded), dtype), number)
 
-    def identity(self, size: int, dtype: torch.dtype) -> View:
-        if (key := (torch.eye, size, dtype)) not in self._made:
-            source = source_of(Value((size, size), dtype, torch.device("cpu")))
-            self.constants[source] = torch.eye(size, dtype=dtype, device="cpu")
-            self._made[key] = source_view(source)
+    def table(self, make: Callable[..., torch.Tensor], *arguments: Any) -> View:
+        """The constant `make(*arguments)`."""
+        if (key := (make, *arguments)) not in self._made:
+            tensor = make(*arguments)
+            source = source_of(Value(tuple(tensor.shape), tensor.dtype, tensor.device))
+            self.constants[source], self._made[key] = tensor, source_view(source)
         return self._made[key]
 
     def call(self, node: Node, operands: dict[Value, View], after: Call | None = None) -> Call:

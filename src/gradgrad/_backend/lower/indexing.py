@@ -170,6 +170,10 @@ def _scatter_add(result: Result, x: Array, dim: int, index: Array, values: Array
     return x + _scatter(result, values, _whole_rows(x, dim, index))
 
 
+def _identity(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.eye(size, dtype=dtype, device="cpu")
+
+
 def _targets(x: Array, target: Array, weight: Array | None, ignored: int) -> tuple[Array, Array]:
     """Which rows of `x` count, and which entry of each is its target's."""
     if x.rank != 2 or weight is not None or target.shape != x.shape[:1]:
@@ -177,7 +181,7 @@ def _targets(x: Array, target: Array, weight: Array | None, ignored: int) -> tup
     if not isinstance(classes := x.shape[1], int) or classes > _MOST_CLASSES:
         raise Unsupported
     counts = target.ne(ignored)
-    hot = _gather(x.seen(x.builder.identity(classes, x.dtype)), where(counts, target, 0))
+    hot = _gather(x.seen(x.builder.table(_identity, classes, x.dtype)), where(counts, target, 0))
     counts = counts.seen(counts.view.insert(1))
     return counts, hot.ne(0) & counts
 

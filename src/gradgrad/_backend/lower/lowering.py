@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from gradgrad._backend.lower import convolutions, elementwise, indexing, reductions  # noqa: F401  (the rules)
+from gradgrad._backend.lower import convolutions, elementwise, indexing, pooling, reductions  # noqa: F401  (the rules)
 from gradgrad._backend.lower.arrays import Array
 from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, source_of, source_view
 from gradgrad._backend.lower.rules import RULES, Result
