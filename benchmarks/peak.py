@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gradgrad._backend.cpu.machine import jit
-from gradgrad._backend.cpu.machine.code import POINTER, Code, Type
+from gradgrad._backend.cpu.machine.code import POINTER, Emitter, Type
 from gradgrad._backend.target import host
 
 
@@ -23,7 +23,7 @@ class _Chains:
     turns: int = 400_000
 
     def module(self, name, target):
-        code, vector = Code(target), Type("float", target.lanes(4))
+        code, vector = Emitter(target), Type("float", target.lanes(4))
         with code.function(name, POINTER) as (memory,):
             places = [memory.at(i * target.vector_bytes) for i in range(self.count + 1)]
             factor, *starts = (place.load(vector) for place in places)

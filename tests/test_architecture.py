@@ -3,6 +3,7 @@
 import ast
 import re
 import runpy
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -112,3 +113,9 @@ def test_the_files_that_the_page_names_exist():
     files = re.findall(r"`((?:_|tests/)[\w/]+\.py)`", PAGE)
     assert len(files) > 10
     assert not [file for file in files if not ((ROOT / file).exists() or (PACKAGE / file).exists())]
+
+
+def test_a_class_name_has_one_meaning():
+    classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
+    counts = Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == []

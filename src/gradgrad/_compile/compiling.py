@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._compile.eager import obstacle_to_recording
-from gradgrad._compile.report import Report
+from gradgrad._compile.report import CompileReport
 from gradgrad._record.mode import recording_mode
 
 Arguments = ParamSpec("Arguments")
@@ -20,7 +20,7 @@ class Compiling:
 
     def __init__(self, cuda_graphs: bool) -> None:
         self._cuda_graphs = cuda_graphs
-        self._report = Report()
+        self._report = CompileReport()
         self._open = threading.local()
 
     def __enter__(self) -> "Compiling":

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
-from gradgrad._compile.programs import Habits, Program, Request, habits_of
+from gradgrad._compile.programs import Built, Habits, Request, habits_of
 from gradgrad._compile.replays import replayed
-from gradgrad._compile.report import Report
+from gradgrad._compile.report import CompileReport
 from gradgrad._compile.running import Run
 from gradgrad._record.inputs import source_of
 from gradgrad._record.placeholders import HANDLES, Handle
@@ -48,12 +48,14 @@ class Exposure(NamedTuple):
 
 
 class Evaluation(Session):
-    def __init__(self, backend: str, cuda_graphs: bool, report: Report, *, notes_all: bool) -> None:
+    def __init__(
+        self, backend: str, cuda_graphs: bool, report: CompileReport, *, notes_all: bool
+    ) -> None:
         super().__init__(notes_all=notes_all)
         self._target, self.report = (backend, cuda_graphs), report
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.
         self.lock = threading.RLock()  # Another thread may read a placeholder.
-        self.programs_run: list[tuple[Program, tuple[int, ...]]] = []  # In this step.
+        self.programs_run: list[tuple[Built, tuple[int, ...]]] = []  # In this step.
         self.eager_weight = 0  # Of the recordings that ran eagerly in it.
         self.last_run: Run | None = None
         self.last_exposure: Exposure | None = None
@@ -67,8 +69,8 @@ class Evaluation(Session):
 
     def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
         self.report.add(reason, uncompiled)
-        for region in self.regions:
-            region.broken = region.broken or reason
+        for nesting in self.nestings:
+            nesting.broken = nesting.broken or reason
 
     def is_given(self, slot: Slot) -> bool:
         if slot.data is None:
@@ -89,7 +91,7 @@ class Evaluation(Session):
         def is_covered(slot: Slot) -> bool:
             return slot in calls or self.is_given(slot)
 
-        for slot in () if self.regions else live:
+        for slot in () if self.nestings else live:
             if not is_covered(slot):
                 more = reach([slot], is_covered, set())
                 if any(not calls.isdisjoint(each.args) for each in more):
@@ -184,7 +186,7 @@ class Evaluation(Session):
 
     def _build(
         self, structure: Structure, request: Request, numbers: Sequence[Any], trains: bool
-    ) -> tuple[Program | Untraceable, tuple[int, ...]] | None:
+    ) -> tuple[Built | Untraceable, tuple[int, ...]] | None:
         habits = habits_of(structure)
         habits.samples.sample(numbers)
         if structure.weight > _HEAVIEST:
@@ -199,7 +201,7 @@ class Evaluation(Session):
         return None
 
     def _run_program(
-        self, program: Program, sizes: tuple[int, ...], recording: Recording
+        self, program: Built, sizes: tuple[int, ...], recording: Recording
     ) -> list[Tensor]:
         step, numbers, slots = program.step, recording.numbers, recording.inputs
         inputs: list[Any] = [slot.data for slot in slots]

@@ -14,7 +14,7 @@ import torch
 from gradgrad._autodiff.examined import is_examined
 from gradgrad._autodiff.scope import one_call
 from gradgrad._compile.eager import detached, obstacle_to_recording, ordinary, run_eagerly
-from gradgrad._compile.report import Report
+from gradgrad._compile.report import CompileReport
 from gradgrad._effects.state import Reach
 from gradgrad._record.mode import recording_mode
 from gradgrad._record.nested import undoing
@@ -154,7 +154,9 @@ class CompiledFunction:
             return True
 
         options = self._options
-        return Compiler(options.backend, options.cuda_graphs, Report(), may_build, notes_all=True)
+        return Compiler(
+            options.backend, options.cuda_graphs, CompileReport(), may_build, notes_all=True
+        )
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Make this call, without its backward passes and draws, and say how it ran."""

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     twins: int  # The version of their registry.
 
 
-class Program(NamedTuple):
+class Built(NamedTuple):
     step: Step
     lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
     account: str  # How its derivatives were rewritten, if they were.
@@ -57,7 +57,7 @@ class Habits:
         self._periods = (0, 0)  # The reads that each of the last two left unused.
         self.samples: Variants[Any] = Variants()
         self._missed: Counter[int] = Counter()
-        self._programs: dict[Request, Variants[Program | Untraceable]] = {}
+        self._programs: dict[Request, Variants[Built | Untraceable]] = {}
 
     def went_back(self, loss: int, runs: int = 1) -> None:
         """A backward pass has gone through the value at `loss` of the last `runs` runs."""
@@ -83,13 +83,13 @@ class Habits:
 
     def find(
         self, request: Request, numbers: Sequence[Any]
-    ) -> tuple[Program | Untraceable, tuple[int, ...]] | None:
+    ) -> tuple[Built | Untraceable, tuple[int, ...]] | None:
         variants = self._programs.get(request)
         return variants and variants.find(numbers)  # type: ignore[return-value]
 
     def build(
         self, structure: Structure, request: Request, numbers: Sequence[Any]
-    ) -> tuple[Program | Untraceable, tuple[int, ...]]:
+    ) -> tuple[Built | Untraceable, tuple[int, ...]]:
         with exclusively(), clean_slate():
             if (found := self.find(request, numbers)) is not None:
                 return found
@@ -107,7 +107,7 @@ class Habits:
             # Some of PyTorch works only on plain numbers.
             for each in dict.fromkeys(map(tuple, (labels, fixed, [None] * len(labels)))):
                 made, match = _traced(structure, request, numbers, each)
-                if isinstance(made, Program):
+                if isinstance(made, Built):
                     break
             variants.add(match, made)
             return made, match(numbers) or ()
@@ -121,7 +121,7 @@ def habits_of(structure: Structure) -> Habits:
 
 def _traced(
     structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
-) -> tuple[Program | Untraceable, Match]:
+) -> tuple[Built | Untraceable, Match]:
     rewritten = in_taylor_mode(structure, numbers, labels, request.outputs)
     trace, outputs, account = rewritten or (Trace(structure, numbers, labels), [], "")
     recorder, count = trace.recorder, len(structure.forms)
@@ -155,7 +155,7 @@ def _traced(
             raise Untraceable("combines tensors whose lengths depend on data in different ways")
     except Exception as error:
         return refusal(error), trace.match()
-    return Program(step, trace.lifted, account), trace.match()
+    return Built(step, trace.lifted, account), trace.match()
 
 
 def _is_users_backward(node: Any) -> bool:

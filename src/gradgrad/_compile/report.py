@@ -11,7 +11,7 @@ _KEPT_OBSTACLES = 64
 _COUNTS = ("steps", "compiled", "warming", "small", "runs")
 
 
-class Report:
+class CompileReport:
     """A step is a backward pass, with all the work since the one before."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Report:
             self.refusal = reason
 
     @contextmanager
-    def sharing(self, outer: "Report") -> Iterator[None]:
+    def sharing(self, outer: "CompileReport") -> Iterator[None]:
         """For a block inside another: all that the outer one comes to meanwhile counts here too."""
         counts, obstacles = [getattr(outer, name) for name in _COUNTS], outer.obstacles.copy()
         accounts = outer.accounts.copy()

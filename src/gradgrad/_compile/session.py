@@ -9,7 +9,7 @@ from torch import Tensor
 from gradgrad._autodiff.scope import eagerly
 from gradgrad._compile.evaluation import Evaluation, second_backward
 from gradgrad._compile.programs import Habits, habits_of
-from gradgrad._compile.report import Report
+from gradgrad._compile.report import CompileReport
 from gradgrad._compile.settling import expose_leaves, settle
 from gradgrad._record.derivatives import spent_by
 from gradgrad._record.entry import recording
@@ -30,7 +30,7 @@ class Compiler(Evaluation):
         self,
         backend: str,
         cuda_graphs: bool,
-        report: Report,
+        report: CompileReport,
         may_build: MayBuild,
         *,
         notes_all: bool,
@@ -90,9 +90,9 @@ class Compiler(Evaluation):
     def value(self, handle: Handle) -> Tensor:
         slot = handle.slot
         self.real_calls += 1
-        for region in self.regions:
-            if not region.exact and region.holds(slot):
-                region.broken = Untraceable("reads data inside the function of an operator")
+        for nesting in self.nestings:
+            if not nesting.exact and nesting.holds(slot):
+                nesting.broken = Untraceable("reads data inside the function of an operator")
         if handle.memory is not None and (handle.memory.source is not None or handle.memory.origin):
             # A view of a real tensor shows what that holds now.
             tensor = handle()
@@ -100,7 +100,7 @@ class Compiler(Evaluation):
             slot = self.slots([tensor])[0]
         if slot.data is None:
             with self._computing():
-                if not self.regions:
+                if not self.nestings:
                     expose_leaves(self)
                 self.compute([slot])
         assert slot.data is not None
@@ -119,7 +119,7 @@ class Compiler(Evaluation):
         inputs: Sequence[Tensor] | None,
     ) -> None:
         self.real_calls += 1
-        if self.regions:
+        if self.nestings:
             self.obstruct(Untraceable("calls backward() inside the function of an operator"))
         with self._computing():
             expose_leaves(self)
@@ -215,7 +215,7 @@ class Compiler(Evaluation):
         return bool(self.programs_run) and self.report.refusal is None
 
 
-def for_a_block(report: Report, cuda_graphs: bool) -> Compiler:
+def for_a_block(report: CompileReport, cuda_graphs: bool) -> Compiler:
     built: deque[Habits] = deque(maxlen=64)
 
     def has_repeated(structure: Structure, habits: Habits, trains: bool) -> bool:

@@ -45,11 +45,11 @@ def settle(session: Evaluation, handles: Sequence[Handle], *, compiles: bool, la
     attach = not (last and session.detaches)
     if attach and any(map(_needs_history, group)):
         group = group if last else _with_their_relatives(group, session.live())
-    for region in session.regions:
-        inside = [handle for handle in group if region.holds(handle.slot)]
-        if inside and (not region.exact or any(map(_needs_history, inside))):
+    for nesting in session.nestings:
+        inside = [handle for handle in group if nesting.holds(handle.slot)]
+        if inside and (not nesting.exact or any(map(_needs_history, inside))):
             reason = Untraceable("needs a real tensor inside the function of an operator")
-            region.broken = region.broken or reason
+            nesting.broken = nesting.broken or reason
     session.exposures += 1
     needs = [handle for handle in group if attach and _needs_history(handle)]
     if any(handle.memory and handle.memory.is_aliased() for handle in group):

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradgrad._operators.arguments import complaint, require_callable, require_field, require_real
 from gradgrad._operators.evaluation import Evaluated, differentiate, zero_derivative
 from gradgrad._operators.notation import Signature, Term, parse_signature, parse_terms
-from gradgrad._taylor import Jet, Plan, plan_channels, weighted_sum
+from gradgrad._taylor import ChannelPlan, Jet, plan_channels, weighted_sum
 from gradgrad._torch.nodes import traced_size
 
 
@@ -51,7 +51,7 @@ class _Route(NamedTuple):
     """Terms as sums over fields: the outputs, then the gradient of each output in `pulled`."""
 
     pulled: list[int]
-    plan: Plan
+    plan: ChannelPlan
     recipes: list[list[tuple[float, int, int | None]]]  # weight, field, channel (None: the value)
 
     @property

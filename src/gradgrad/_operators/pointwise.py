@@ -22,7 +22,15 @@ from gradgrad._operators.arguments import (
     require_real,
 )
 from gradgrad._operators.evaluation import Evaluated, differentiate, zero_derivative
-from gradgrad._taylor import LAPLACIAN, MAX_ORDER, SLOPES, Jet, Plan, plan_channels, weighted_sum
+from gradgrad._taylor import (
+    LAPLACIAN,
+    MAX_ORDER,
+    SLOPES,
+    ChannelPlan,
+    Jet,
+    plan_channels,
+    weighted_sum,
+)
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
 from gradgrad._torch.pytree import split_tensors, tree_flatten, tree_unflatten
@@ -312,12 +320,12 @@ def _hessian_by_pairs(at: Evaluated) -> Tensor:
 
 
 @cache
-def _pairs(n: int) -> tuple[Plan, dict[tuple[int, ...], int]]:
+def _pairs(n: int) -> tuple[ChannelPlan, dict[tuple[int, ...], int]]:
     pairs = list(combinations_with_replacement(range(n), 2))
     plan = plan_channels([{tuple(map(pair.count, range(n))): Fraction(1)} for pair in pairs])
     return plan, {pair: c for pair, (c,) in zip(pairs, plan.recipes, strict=True)}
 
 
 @cache
-def _along_a_line(order: int) -> Plan:
+def _along_a_line(order: int) -> ChannelPlan:
     return plan_channels([{(order,): Fraction(1)}])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._record.layouts import Form
-from gradgrad._record.ops import KEPT_OPS, Op
+from gradgrad._record.ops import KEPT_OPS, NotedOp
 from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.schemas import schema
 from gradgrad._trace.refusal import Untraceable
@@ -51,10 +51,10 @@ def draw(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     return result[1] if op is aten.native_dropout.default else result
 
 
-class Drawn(Op):
+class Drawn(NotedOp):
     """`op`, with its draws as more arguments."""
 
-    def __init__(self, op: Op, draws: tuple[Form, ...]) -> None:
+    def __init__(self, op: NotedOp, draws: tuple[Form, ...]) -> None:
         super().__init__(op.name, op.scalars)
         self._op, self._count = op, len(draws)
 

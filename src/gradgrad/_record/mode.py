@@ -93,7 +93,7 @@ class RecordingMode(TwinMode):
         if func in _OWN_STATE and id(args[0]) not in HANDLES:
             session.real_calls += 1
             return func(*args)
-        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.regions)
+        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.nestings)
         if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
             session.real_calls += 1
             return func(*args)
@@ -186,7 +186,7 @@ class RecordingMode(TwinMode):
         """Whether a call on real tensors is worth noting."""
         if func in READS or func in _SAMPLERS:
             return False
-        if self.session.notes_all or self.session.regions:
+        if self.session.notes_all or self.session.nestings:
             return True
         if not torch.is_grad_enabled() and func not in _LAYERS:
             return False

@@ -17,7 +17,7 @@ from gradgrad._record.mode import RecordingMode, interrupted
 from gradgrad._record.ops import Pick
 from gradgrad._record.placeholders import HANDLES, make_real
 from gradgrad._record.recording import Recording, Slot, Structure, reach
-from gradgrad._record.session import CannotWait, Region, Session
+from gradgrad._record.session import CannotWait, Nesting, Session
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch.interception import without_function_modes, without_innermost_mode
 from gradgrad._trace.refusal import Untraceable
@@ -46,14 +46,14 @@ class Body(NamedTuple):
         return replayed
 
 
-class Captured(NamedTuple):
+class Closure(NamedTuple):
     """A body, with the values that it closes over and the numbers of this call."""
 
     body: Body
     free: list[Slot]
     numbers: tuple[Any, ...]
     result: Any
-    region: Region
+    nesting: Nesting
 
 
 def tracked_copy(x: Tensor) -> Tensor:
@@ -104,29 +104,29 @@ def capture(
     *,
     exact: bool,
     may_write: bool = False,
-) -> Captured:
+) -> Closure:
     """Run `call`, whose `arguments` came from `bound`. Raises `CannotWait` if no body will do."""
     given = [HANDLES[id(x)].slot for x in arguments]
-    session, region = mode.session, Region(exact, given)
+    session, nesting = mode.session, Nesting(exact, given)
     try:
-        session.regions.append(region)
+        session.nestings.append(nesting)
         result = call()
     finally:
-        session.regions.remove(region)
-    if region.broken is not None:
-        raise CannotWait(region.broken)
-    if region.writes and not (exact or may_write):
+        session.nestings.remove(nesting)
+    if nesting.broken is not None:
+        raise CannotWait(nesting.broken)
+    if nesting.writes and not (exact or may_write):
         raise CannotWait(Untraceable("writes to a tensor from outside the function that it passes"))
     parts = Parts([result])
     with without_innermost_mode():
         outputs = session.slots(parts.tensors)
-    calls = reach(outputs, lambda slot: slot.serial < region.start, set())
+    calls = reach(outputs, lambda slot: slot.serial < nesting.start, set())
     if not calls.isdisjoint(given):
         raise CannotWait(Untraceable("differentiates through the argument of an operator"))
     recording = Recording(calls, [*given, *outputs])
     positions = tuple(recording.positions[slot] for slot in outputs)
     body = Body(recording.structure, positions, tuple(parts.template), tuple(parts.numbers))
-    return Captured(body, recording.inputs[len(given) :], recording.numbers, result, region)
+    return Closure(body, recording.inputs[len(given) :], recording.numbers, result, nesting)
 
 
 def _with_body(
@@ -138,7 +138,7 @@ def _with_body(
 def note_with_body(
     mode: RecordingMode,
     apply: Callable[..., Any],
-    captured: Captured,
+    captured: Closure,
     operands: Sequence[Any],
     targets: Sequence[Tensor] = (),
 ) -> Any:
@@ -153,7 +153,7 @@ def note_with_body(
             return note_derivative(session, _with_body, parts, targets, scalars)
         result = session.note(_with_body, parts, scalars=scalars)
     # Batch norm, under an operator that wants rows apart. Only eager mode can name the layer.
-    if captured.region.writes and any(map(_may_refuse, Parts([result]).tensors)):
+    if captured.nesting.writes and any(map(_may_refuse, Parts([result]).tensors)):
         raise CannotWait(Untraceable("may mix the rows of a batch"))
     return result
 

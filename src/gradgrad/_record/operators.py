@@ -15,7 +15,7 @@ from gradgrad._operators.closures import kept, with_parameters
 from gradgrad._operators.products import vjp
 from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.nested import (
-    Captured,
+    Closure,
     bound,
     capture,
     note_with_body,
@@ -37,7 +37,7 @@ def _captured(
     f: Callable[..., Any],
     args: Sequence[Any],
     bind: Callable[[int, Tensor], Tensor] | None = None,
-) -> Captured:
+) -> Closure:
     """`f` on placeholders for `args`. Without `bind`, they are what reverse mode would pass."""
     parts = Parts(args)
     if parts.foreign:
@@ -84,7 +84,7 @@ def _call_factory(f: Any, factory: Any, frozen: Any, tensors: Any, args: Any) ->
     return factory(f, *positional, **named)(*args)
 
 
-class Derivative:
+class Differentiated:
     """What `grad`, `jacobian` and their kin give: `factory(f, *args, **options)`."""
 
     # The proof that Python may be skipped follows `__dict__`, and has no need of the operator.
@@ -150,8 +150,8 @@ def factory(factory: Callable[Options, Any]) -> Callable[Options, Callable[..., 
     """For an operator that turns a function into a function."""
 
     @wraps(factory)
-    def make(f: Any, *args: Any, **options: Any) -> Derivative:
-        return Derivative(factory, f, args, options)
+    def make(f: Any, *args: Any, **options: Any) -> Differentiated:
+        return Differentiated(factory, f, args, options)
 
     return _public(make, "gradgrad")
 
@@ -266,7 +266,7 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
     def mark(module: nn.Module, args: Any, output: Any) -> Any:
         tensors, rebuild = split_tensors(output)
         first = next((i for i, y in enumerate(tensors) if y.is_floating_point()), None)
-        if first is None or recording_mode() is not mode or len(mode.session.regions) != depth:
+        if first is None or recording_mode() is not mode or len(mode.session.nestings) != depth:
             mode.session.obstruct(Untraceable("calls `at` where it cannot be recorded"))
             return output
         tensors[first] = bound(mode, _through_site, tensors[first])
@@ -285,7 +285,7 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
         operands = moved, {"epsilon": epsilon}, *_frozen(options)
         return note_with_body(mode, _attack, captured, operands)
 
-    depth, tensors = len(mode.session.regions) + 1, Parts([at]).tensors
+    depth, tensors = len(mode.session.nestings) + 1, Parts([at]).tensors
     run = lambda: adversarial(loss, at, epsilon, **options)  # noqa: E731
     return record_or_run(mode, loss, tensors, record, run)
 
@@ -370,7 +370,7 @@ def wrap_vmap(original: Any) -> Any:
             captured = _captured(
                 mode, of_mapped, tensors, lambda i, x: bound(mode, first_slice, x, given[i])
             )
-            if captured.region.draws and options[1] != "same":
+            if captured.nesting.draws and options[1] != "same":
                 raise CannotWait(Untraceable("draws at random inside vmap"))
             operands = Constant(given), _frozen(options)[0], tensors
             return note_with_body(mode, _vmap, captured, operands)

@@ -46,7 +46,7 @@ def _restored(dtype: torch.dtype, autocast: Any, gpu: int) -> Iterator[None]:
         yield
 
 
-class Op:
+class NotedOp:
     """`run(tensors, numbers)` makes the call. It needs gradients on and autocast off."""
 
     name = ""
@@ -68,7 +68,7 @@ class Op:
         raise NotImplementedError
 
 
-class Function(Op):
+class Function(NotedOp):
     """A call of `func`. The template is that of `(*args, kwargs)`."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Function(Op):
 function = lru_cache(KEPT_OPS)(Function)
 
 
-class Pick(Op):
+class Pick(NotedOp):
     """One tensor, from a call that gives several."""
 
     through = (0,)
@@ -129,20 +129,20 @@ class Pick(Op):
 pick = cache(Pick)
 
 
-class View(NamedTuple):
+class ViewCall(NamedTuple):
     """One step from a tensor to a view of it, which is its argument number `base`.
 
     Only the layouts of the other arguments matter. `part` picks one of several results.
     """
 
-    op: Op
+    op: NotedOp
     numbers: tuple[Any, ...]
     base: int
     layouts: tuple[Layout, ...]
     part: int | None
 
 
-def shown(tensor: Tensor, path: Sequence[View]) -> Tensor:
+def shown(tensor: Tensor, path: Sequence[ViewCall]) -> Tensor:
     """The view of `tensor` that `path` leads to."""
     tensor = plain(tensor)
     for op, numbers, base, layouts, part in path:
@@ -151,7 +151,7 @@ def shown(tensor: Tensor, path: Sequence[View]) -> Tensor:
     return tensor
 
 
-class Write(Op):
+class Write(NotedOp):
     """`op`, which writes to some arguments, as a pure function that gives their new contents too.
 
     Each such argument is a view, by `(op, part)` steps, of the tensor that is given in its place.
@@ -160,8 +160,8 @@ class Write(Op):
 
     def __init__(
         self,
-        op: Op,
-        paths: tuple[tuple[int, tuple[tuple[Op, int | None], ...]], ...],
+        op: NotedOp,
+        paths: tuple[tuple[int, tuple[tuple[NotedOp, int | None], ...]], ...],
         forms: tuple[Form, ...],
     ) -> None:
         steps = [step for _, path in paths for step, _ in path]
@@ -173,7 +173,7 @@ class Write(Op):
         for index, path in self._paths:
             contents.append(tensors[index].clone())
             views = [
-                View(op, tuple(next(rest) for _ in op.scalars), 0, (None,), part)  # type: ignore[arg-type]
+                ViewCall(op, tuple(next(rest) for _ in op.scalars), 0, (None,), part)  # type: ignore[arg-type]
                 for op, part in path
             ]
             tensors[index] = shown(contents[-1], views)

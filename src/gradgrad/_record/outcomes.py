@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradgrad._record.layouts import Layout
-from gradgrad._record.ops import Op
+from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Recording, Slot, Structure
 from gradgrad._record.variants import Outcome, Probe, Variants
 from gradgrad._trace.refusal import Untraceable
 
 
-def outcome_of(op: Op, layouts: Sequence[Layout], numbers: Sequence[Any]) -> Outcome | Untraceable:
+def outcome_of(
+    op: NotedOp, layouts: Sequence[Layout], numbers: Sequence[Any]
+) -> Outcome | Untraceable:
     if op.probes is None:
         op.probes = Variants()
     numbers = (*[n for each in layouts for n in each.shape], *numbers)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._record.layouts import Layout
-from gradgrad._record.ops import View
+from gradgrad._record.ops import ViewCall
 from gradgrad._record.recording import Slot
 from gradgrad._record.templates import Parts
 from gradgrad._torch.interception import without_function_modes
@@ -51,7 +51,7 @@ class Memory:
     source: Tensor | None = None  # The real tensor, if these are views of one.
     home: Tensor | None = None  # The real tensor that was written to, and waits for its contents.
     # Of a new leaf that is a view of a real tensor: that tensor, the path from it, and its slot.
-    origin: tuple[Tensor, Sequence[View], Slot] | None = None
+    origin: tuple[Tensor, Sequence[ViewCall], Slot] | None = None
 
     def __init__(self, root: Slot) -> None:
         self.root = root
@@ -70,19 +70,19 @@ class Handle(weakref.ref[Tensor]):
     key: int
     memory: Memory | None
     owner: Any
-    path: tuple[View, ...]
+    path: tuple[ViewCall, ...]
     slot: Slot
 
     __hash__, __eq__ = object.__hash__, object.__eq__
 
-    def join(self, memory: Memory | None, path: tuple[View, ...] = ()) -> None:
+    def join(self, memory: Memory | None, path: tuple[ViewCall, ...] = ()) -> None:
         if self.memory is not None:
             self.memory.handles.pop(self.key, None)
         self.memory, self.path = memory, path
         if memory is not None:
             memory.handles[self.key] = self
 
-    def show(self, base: Tensor, slot: Slot, view: View) -> None:
+    def show(self, base: Tensor, slot: Slot, view: ViewCall) -> None:
         """Make this the `view` of `base`, whose contents are `slot`."""
         if (of := HANDLES.get(id(base))) is not None:
             self.join(of.shared(), (*of.path, view))

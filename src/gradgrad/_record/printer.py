@@ -7,7 +7,7 @@ from typing import Any
 
 from gradgrad._ir.printer import Names, Statement, arguments_text, listing, type_text
 from gradgrad._record.nested import Body
-from gradgrad._record.ops import Function, Op, Pick
+from gradgrad._record.ops import Function, NotedOp, Pick
 from gradgrad._record.recording import Structure
 from gradgrad._record.templates import filled
 
@@ -34,7 +34,7 @@ def recording_text(
     return f"{listing(statements)}\nreturn {', '.join(names[place] for place in outputs)}"
 
 
-def _call(op: Op, tensors: Sequence[str], numbers: Sequence[Any], prefix: str) -> str:
+def _call(op: NotedOp, tensors: Sequence[str], numbers: Sequence[Any], prefix: str) -> str:
     if isinstance(op, Pick):
         return f"{tensors[0]}[{op.index}]"
     if not isinstance(op, Function):

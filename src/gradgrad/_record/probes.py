@@ -17,11 +17,11 @@ from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.graph import Loop, is_random
 from gradgrad._record.draws import Draws, draw
 from gradgrad._record.layouts import Form, form_of, layout
-from gradgrad._record.ops import Op
+from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Structure, structure
 from gradgrad._record.templates import Parts
 from gradgrad._record.traces import Trace
-from gradgrad._record.variants import Outcome, Probe, Result, Variants
+from gradgrad._record.variants import Outcome, Probe, ProbedTensor, Variants
 from gradgrad._torch.engine import saves_tensors
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression, traced_value
@@ -122,7 +122,9 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         return resolved(expression(item)) if isinstance(item, torch.SymInt) else item
 
     results = [
-        source.call(Result, [source.call(layout, [form, spelled(tuple(y.shape))], {}), *alias], {})
+        source.call(
+            ProbedTensor, [source.call(layout, [form, spelled(tuple(y.shape))], {}), *alias], {}
+        )
         for y, (form, *alias) in zip(parts.tensors, described, strict=True)
     ]
     calls = [source.call(draw, [op, *spelled(args)], kwargs) for op, args, kwargs in drawing]
@@ -147,7 +149,7 @@ def _may_fail(node: Any) -> bool:
     return any(value.dtype in (torch.int32, torch.int64) for value in node.reads())
 
 
-def _learn_backward(op: Op, histories: Sequence[Any], results: Sequence[Tensor]) -> None:
+def _learn_backward(op: NotedOp, histories: Sequence[Any], results: Sequence[Tensor]) -> None:
     """With several results, a backward pass from one need not go through all of the call."""
     attached = [y for y in results if y.requires_grad]
     if len(attached) == 1:

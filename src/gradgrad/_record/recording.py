@@ -16,7 +16,7 @@ from torch import Tensor
 from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.location import Location, at_line
 from gradgrad._record.layouts import Form
-from gradgrad._record.ops import Op
+from gradgrad._record.ops import NotedOp
 from gradgrad._record.scalars import Scalar
 from gradgrad._record.templates import Parts
 from gradgrad._torch.tracing import version
@@ -45,7 +45,7 @@ class Slot:
     history: tuple[Any, Tensor] | None = None  # Its node, and a copy that leads to that node.
 
     def __init__(
-        self, op: Op | None, args: Sequence["Slot"], numbers: Sequence[Any], layout: Any
+        self, op: NotedOp | None, args: Sequence["Slot"], numbers: Sequence[Any], layout: Any
     ) -> None:
         self.op, self.args, self.numbers, self.layout = op, args, numbers, layout
         self.serial = next_serial()
@@ -78,7 +78,7 @@ class Structure:
 
     def __init__(self, key: tuple[Any, ...], forms: tuple[Form, ...]) -> None:
         self.forms = forms
-        self.steps: list[tuple[Op, list[int]]] = []
+        self.steps: list[tuple[NotedOp, list[int]]] = []
         for token in key:
             if type(token) is int:
                 self.steps[-1][1].append(token)

@@ -13,7 +13,7 @@ from gradgrad._autodiff.registry import registry_version
 from gradgrad._ir.dump import DUMPED
 from gradgrad._ir.location import user_location
 from gradgrad._record.layouts import Layout
-from gradgrad._record.ops import Op, View, settings
+from gradgrad._record.ops import NotedOp, ViewCall, settings
 from gradgrad._record.placeholders import HANDLES, Placeholder, placeholder, real_class
 from gradgrad._record.recording import Slot
 from gradgrad._record.session import Session
@@ -24,11 +24,11 @@ _KEPT_SIGNATURES = 1024
 
 
 class _Repeat(NamedTuple):
-    op: Op
+    op: NotedOp
     numbers: Any
     layout: Layout
     kind: type[Tensor]
-    view: View | None
+    view: ViewCall | None
 
 
 # Such as `contiguous` or `to`, where there is nothing to do.

@@ -130,7 +130,7 @@ def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str,
     handle = HANDLES.get(id(x))
     source = handle.memory.source if handle and handle.memory else None
     # The leaf can stay inside the program, where nothing needs its gradient, if it is soon dropped.
-    if handle is None or wanted is not True or (source is None and not session.regions):
+    if handle is None or wanted is not True or (source is None and not session.nestings):
         raise CannotWait(Untraceable("makes a leaf of a result"))
     slot = HANDLES[id(new := _noted(session, leaf, x))].slot
     memory = Memory(slot)
@@ -246,7 +246,7 @@ _rule(*spellings(_MEMORY))(_needs_the_real_tensor("needs a result's own memory o
 
 @_rule(_attribute("data"), Tensor.detach, torch.detach)
 def _detach(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if id(args[0]) in HANDLES or ((session.notes_all or session.regions) and func is not _DATA):
+    if id(args[0]) in HANDLES or ((session.notes_all or session.nestings) and func is not _DATA):
         return NotImplemented
     raise CannotWait(Untraceable("detaches a real tensor"))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradgrad._effects.state import Reach
 from gradgrad._record.mode import RecordingMode, recording_mode
-from gradgrad._record.nested import Captured, bound, capture, note_with_body, record_or_run
+from gradgrad._record.nested import Closure, bound, capture, note_with_body, record_or_run
 from gradgrad._record.operators import first_slice
 from gradgrad._record.templates import Parts
 from gradgrad._scan.loop import loop
@@ -65,10 +65,10 @@ def _noted_loop(
 
 
 def _draws_for_every_step(
-    mode: RecordingMode, captured: Captured, length: int
+    mode: RecordingMode, captured: Closure, length: int
 ) -> tuple[Any, list[Tensor]]:
     """Repeat the step's draws in eager mode's order. Also gives their places among its inputs."""
-    draws = captured.region.draws
+    draws = captured.nesting.draws
     if not draws:
         return (), []
     with without_innermost_mode():

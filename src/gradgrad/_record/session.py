@@ -12,7 +12,7 @@ from gradgrad._ir.location import user_location
 from gradgrad._record import ops
 from gradgrad._record.draws import drawn
 from gradgrad._record.inputs import Inputs
-from gradgrad._record.ops import Function, Op, View, is_one_tensor
+from gradgrad._record.ops import Function, NotedOp, ViewCall, is_one_tensor
 from gradgrad._record.outcomes import outcome_of
 from gradgrad._record.placeholders import (
     HANDLES,
@@ -32,7 +32,7 @@ from gradgrad._torch.placeholders import has_own_dispatch, is_dense, is_exclusiv
 from gradgrad._trace.refusal import Untraceable
 
 # By a call's function, settings, template, layouts and numbers.
-_known: dict[tuple[Any, ...], tuple[Op, Outcome | Untraceable]] = {}
+_known: dict[tuple[Any, ...], tuple[NotedOp, Outcome | Untraceable]] = {}
 _KEPT_CALLS = 16384
 # Work that nothing reads or differentiates is done after this many calls, so that it can be freed.
 _CALLS_BETWEEN_SWEEPS = 4096
@@ -51,7 +51,7 @@ class NeedsValues(Exception):
 
 
 @dataclass(eq=False)
-class Region:
+class Nesting:
     """The one call of a function that was given to an operator such as `vmap`.
 
     With `exact`, its arguments hold the very values that the operator would pass.
@@ -75,7 +75,7 @@ class Session:
     def __init__(self, *, notes_all: bool) -> None:
         self.notes_all = notes_all  # Even calls that have nothing to do with gradients.
         self.inputs = Inputs()
-        self.regions: list[Region] = []
+        self.nestings: list[Nesting] = []
         self.leaves: list[Handle] = []  # On which the user's code has called `requires_grad_`.
         # Real tensors, what they held before a write, and whether they are running statistics.
         self.undo: list[tuple[Tensor, Tensor, bool]] | None = None
@@ -156,7 +156,7 @@ class Session:
         scalars: tuple[Any, ...] | None = None,
     ) -> Any:
         """The result of `func(*args, **kwargs)`, where `parts` has `(*args, kwargs)`."""
-        if self.is_due() and not self.regions:
+        if self.is_due() and not self.nestings:
             self.put_off_sweep()
             self.sweep()
         tensors, numbers, settings = parts.tensors, parts.numbers, ops.settings()
@@ -165,7 +165,7 @@ class Session:
         key = func, settings, *parts.template, *layouts, *numbers
         if (known := _known.get(key)) is None:
             forms = tuple([layout.form for layout in layouts])
-            op: Op = ops.function(func, settings, tuple(parts.template), forms, scalars)
+            op: NotedOp = ops.function(func, settings, tuple(parts.template), forms, scalars)
             if len(_known) > _KEPT_CALLS:
                 _known.clear()
             known = _known[key] = op, outcome_of(op, layouts, numbers)
@@ -190,18 +190,18 @@ class Session:
     def draw(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
         self.real_calls += 1
         draws = make()
-        for region in self.regions:
-            region.draws.append((make, draws))
+        for nesting in self.nestings:
+            nesting.draws.append((make, draws))
         return draws
 
-    def _outcome(self, op: Op, slots: Sequence[Slot], numbers: Sequence[Any]) -> Outcome:
+    def _outcome(self, op: NotedOp, slots: Sequence[Slot], numbers: Sequence[Any]) -> Outcome:
         outcome = outcome_of(op, [slot.layout for slot in slots], numbers)
         if not isinstance(outcome, Outcome):
             raise CannotWait(outcome)
         return outcome
 
     def _append(
-        self, op: Op, slots: Sequence[Slot], numbers: Sequence[Any], outcome: Outcome
+        self, op: NotedOp, slots: Sequence[Slot], numbers: Sequence[Any], outcome: Outcome
     ) -> list[Slot]:
         """A slot for each result."""
         self.noted += 1
@@ -218,7 +218,7 @@ class Session:
 
     def results(
         self,
-        op: Op,
+        op: NotedOp,
         tensors: Sequence[Tensor],
         slots: Sequence[Slot],
         numbers: Sequence[Any],
@@ -237,7 +237,7 @@ class Session:
             tensor, handle = placeholder(slot, self, kind)
             if base is not None:
                 layouts = tuple([each.layout for each in slots])
-                view = View(op, tuple(numbers), base, layouts, None if one else part)
+                view = ViewCall(op, tuple(numbers), base, layouts, None if one else part)
                 handle.show(tensors[base], slots[base], view)
             made.append(tensor)
         return made[0] if one else filled(outcome.template, made, outcome.numbers)[0]
@@ -278,7 +278,7 @@ class Session:
 
     def _write(
         self,
-        op: Op,
+        op: NotedOp,
         tensors: Sequence[Tensor],
         slots: list[Slot],
         numbers: Sequence[Any],
@@ -349,8 +349,8 @@ class Session:
                 if id(x) not in HANDLES and is_dense(x) and not has_own_dispatch(type(x))
             ]
             self.inputs.may_change(dense)
-            for region in self.regions:
-                region.writes = True
+            for nesting in self.nestings:
+                nesting.writes = True
             if self.undo is not None:
                 self.undo += [
                     (x, plain(x).detach().clone(), statistics or _is_count(x)) for x in dense

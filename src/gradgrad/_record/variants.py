@@ -15,7 +15,7 @@ Match = Callable[[Sequence[Any]], tuple[int, ...] | None]
 _KEPT_SAMPLES = 12
 
 
-class Result(NamedTuple):
+class ProbedTensor(NamedTuple):
     """One tensor of a call's result. It is the argument `base` itself, a view of it, or new."""
 
     layout: Layout
@@ -26,7 +26,7 @@ class Result(NamedTuple):
 class Outcome(NamedTuple):
     template: Sequence[Any]
     numbers: Sequence[Any]
-    results: Sequence[Result]
+    results: Sequence[ProbedTensor]
     written: Sequence[int]  # The arguments that the call writes to.
     draw: Callable[[], list[Tensor]] | None
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradgrad._ir.graph import Node, Size, Value, map_values
-from gradgrad._rewrite.forms import UNKNOWN, ZERO, Form, Sum, number
+from gradgrad._rewrite.forms import UNKNOWN, ZERO, LinearForm, Sum, number
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.schemas import schema_arguments
 from gradgrad._torch.standins import without_dispatch_modes
@@ -45,7 +45,7 @@ class Columns(NamedTuple):
         return np.broadcast_to(self.forms, lengths)
 
 
-def _filled(form: Form, shape: tuple[Size, ...]) -> Columns:
+def _filled(form: LinearForm, shape: tuple[Size, ...]) -> Columns:
     return Columns(np.full((1,) * len(shape), form, dtype=object), shape)
 
 
@@ -57,7 +57,7 @@ class Follower:
         self._exposed: set[Value] = set()
         self._used: set[Sum] = set()
 
-    def declare(self, value: Value, forms: Sequence[Form], rows: int) -> None:
+    def declare(self, value: Value, forms: Sequence[LinearForm], rows: int) -> None:
         """`value` has these columns, after its axes of rows."""
         self._catch_up()
         array = np.array(forms, dtype=object).reshape((1,) * rows + value.shape[rows:])
@@ -71,7 +71,7 @@ class Follower:
         """`value` is used in a way that the tape does not show."""
         self._exposed.add(value)
 
-    def constants(self, value: Value, rows: int) -> list[Form]:
+    def constants(self, value: Value, rows: int) -> list[LinearForm]:
         """For each column, its constant if it has the same in all rows, or else `UNKNOWN`."""
         self._catch_up()
         forms = self._columns(value).spread(range(rows, len(value.shape)))

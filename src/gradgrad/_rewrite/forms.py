@@ -23,7 +23,7 @@ Sum = frozenset[tuple[Derivative, Fraction]]
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class LinearForm:
     """`terms + rest`. A `rest` of None is unknown, but is right if the sums in `needs` are."""
 
     terms: dict[Derivative, Fraction] = field(default_factory=dict)
@@ -38,39 +38,39 @@ class Form:
         """What has to be right for this value to be right."""
         return self.needs | {frozenset(self.terms.items())} if self.terms else self.needs
 
-    def __add__(self, other: "Form") -> "Form":
+    def __add__(self, other: "LinearForm") -> "LinearForm":
         terms = self.terms | other.terms
         for shared in self.terms.keys() & other.terms.keys():
             if (self.terms[shared] > 0) != (other.terms[shared] > 0):
                 # What cancels would be free to take any size, and to drown the other terms.
-                return Form(needs=self.sums() | other.sums())
+                return LinearForm(needs=self.sums() | other.sums())
             terms[shared] += self.terms[shared]
         rest = None if self.rest is None or other.rest is None else self.rest + other.rest
-        return Form(terms, rest, self.needs | other.needs)
+        return LinearForm(terms, rest, self.needs | other.needs)
 
-    def __mul__(self, other: "Form") -> "Form":
+    def __mul__(self, other: "LinearForm") -> "LinearForm":
         if self.constant is not None:
             return other.scaled(self.constant)
         if other.constant is not None:
             return self.scaled(other.constant)
-        return Form(needs=self.sums() | other.sums())
+        return LinearForm(needs=self.sums() | other.sums())
 
-    def __truediv__(self, other: "Form") -> "Form":
+    def __truediv__(self, other: "LinearForm") -> "LinearForm":
         if other.constant:
             return self.scaled(1 / other.constant)
-        return Form(needs=self.sums() | other.sums())
+        return LinearForm(needs=self.sums() | other.sums())
 
-    def scaled(self, factor: Fraction) -> "Form":
+    def scaled(self, factor: Fraction) -> "LinearForm":
         if not factor:
             return ZERO
         terms = {derivative: weight * factor for derivative, weight in self.terms.items()}
-        return Form(terms, None if self.rest is None else self.rest * factor, self.needs)
+        return LinearForm(terms, None if self.rest is None else self.rest * factor, self.needs)
 
 
-ZERO, UNKNOWN = Form(rest=Fraction(0)), Form()
+ZERO, UNKNOWN = LinearForm(rest=Fraction(0)), LinearForm()
 
 
-def number(value: object) -> Form:
+def number(value: object) -> LinearForm:
     if isinstance(value, int | float) and value - value == 0:
-        return Form(rest=Fraction(value))
+        return LinearForm(rest=Fraction(value))
     return UNKNOWN

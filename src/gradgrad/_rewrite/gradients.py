@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from gradgrad._effects.walk import upstream
 from gradgrad._rewrite.columns import Follower
 from gradgrad._rewrite.fields import Ancestry, Edge, Unproved, rows_of, shape_of
-from gradgrad._rewrite.forms import ZERO, Derivative, Form
+from gradgrad._rewrite.forms import ZERO, Derivative, LinearForm
 from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import in_forward_mode, without_function_modes
@@ -32,7 +32,7 @@ from gradgrad._trace.recorder import Recorder, current_recorder
 _MOST_COLUMNS = 1 << 16  # Of all derivatives together.
 
 # The tensor that has these columns and is like a target, with a node of its own.
-Supply = Callable[["Gradients", Sequence[Form], Tensor], Tensor]
+Supply = Callable[["Gradients", Sequence[LinearForm], Tensor], Tensor]
 
 
 class Pull(NamedTuple):
@@ -55,7 +55,7 @@ class Gradients(TorchFunctionMode):
         self.pairs: set[tuple[int, int]] = set()  # Each field, and what it is differentiated by.
         self.pulls: list[Pull] = []
         self._supply, self._spared, self._calls, self._made = supply, spared, 0, 0
-        self._columns: dict[Node, list[Form]] = {}  # Of each cut.
+        self._columns: dict[Node, list[LinearForm]] = {}  # Of each cut.
         self._rows: dict[Node, int] = {}  # How many of its axes hold rows.
         self._blocked: Collection[Node] = ()
         self._watch, self._hooks = _Watch(self), ExitStack()
@@ -136,9 +136,11 @@ class Gradients(TorchFunctionMode):
         count = prod(shape_of((node, 0))[rows_of(target) :])
         columns = [Derivative(len(self.fields), column, (), True) for column in range(count)]
         self.fields.append(node)
-        self._add_cut(node, [Form({each: Fraction(1)}, Fraction(0)) for each in columns], target)
+        self._add_cut(
+            node, [LinearForm({each: Fraction(1)}, Fraction(0)) for each in columns], target
+        )
 
-    def _add_cut(self, node: Node, columns: list[Form], target: Edge) -> None:
+    def _add_cut(self, node: Node, columns: list[LinearForm], target: Edge) -> None:
         self._columns[node], self._rows[node] = columns, rows_of(target)
         self._hooks.callback(node.register_prehook(partial(self._on_the_way, node)).remove)
 
@@ -167,13 +169,13 @@ class Gradients(TorchFunctionMode):
             parts.append(self._derivative(steady, x))
         return reduce(torch.add, parts) if parts else None
 
-    def _note(self, cut: Node, weights: Sequence[Form]) -> None:
+    def _note(self, cut: Node, weights: Sequence[LinearForm]) -> None:
         constants = tuple(weight.constant for weight in weights)
         cotangent = self._calls if None in constants else (id(cut), constants)
         orders = {(d.field, len(d.by) + 1) for form in self._columns[cut] for d in form.terms}
         self.pulls += [Pull(self._calls, field, order, cotangent) for field, order in orders]
 
-    def _derivative(self, form: Form, x: Tensor) -> Tensor:
+    def _derivative(self, form: LinearForm, x: Tensor) -> Tensor:
         target, attached = _edge(x), torch.is_grad_enabled()
         by, rows = self.targets.index(target), rows_of(target)
         terms = {
@@ -184,7 +186,7 @@ class Gradients(TorchFunctionMode):
         fields = sorted({d.field for d in terms})
         self.pairs.update((field, by) for field in fields)
         columns = [
-            Form({d.again((by, column), attached): w for d, w in terms.items()}, Fraction(0))
+            LinearForm({d.again((by, column), attached): w for d, w in terms.items()}, Fraction(0))
             for column in range(prod(x.shape[rows:]))
         ]
         self._made += len(columns)
@@ -200,15 +202,15 @@ class Gradients(TorchFunctionMode):
         return result
 
 
-def blank(gradients: Gradients, columns: Sequence[Form], x: Tensor) -> Tensor:
+def blank(gradients: Gradients, columns: Sequence[LinearForm], x: Tensor) -> Tensor:
     """The supply of a survey, which asks only how the derivatives are used."""
     return torch.zeros_like(x, memory_format=torch.contiguous_format, requires_grad=True).clone()
 
 
-def _plus(a: Form, b: Form) -> Form:
+def _plus(a: LinearForm, b: LinearForm) -> LinearForm:
     """The sum of two sums of derivatives. No tensor holds either, so terms may cancel."""
     terms = a.terms | {d: a.terms.get(d, 0) + weight for d, weight in b.terms.items()}
-    return Form({d: weight for d, weight in terms.items() if weight}, Fraction(0))
+    return LinearForm({d: weight for d, weight in terms.items() if weight}, Fraction(0))
 
 
 def _edge(x: Tensor | GradientEdge) -> Edge:

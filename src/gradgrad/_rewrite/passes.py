@@ -10,7 +10,7 @@ from typing import Any
 from gradgrad._rewrite.fields import PRODUCTS
 from gradgrad._rewrite.forms import Coordinate, Derivative
 from gradgrad._rewrite.gradients import Gradients
-from gradgrad._taylor import Plan, Polynomial, plan_channels
+from gradgrad._taylor import ChannelPlan, Polynomial, plan_channels
 from gradgrad._torch.nodes import kind_of
 
 Operator = frozenset[tuple[tuple[Coordinate, ...], Fraction]]
@@ -28,7 +28,7 @@ def operators_of(terms: Iterable[tuple[Derivative, Fraction]]) -> dict[Derivativ
 
 
 @dataclass
-class Pass:
+class TaylorPass:
     """One pass, for fields whose bodies overlap. Two traces of a recording have equal ones."""
 
     # For each field, the way to each target that it depends on.
@@ -43,7 +43,7 @@ class Pass:
         return sorted({c for operator in self.operators for by, _ in operator for c in by})
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> ChannelPlan:
         # In a fixed order, so that each process traces the same graph.
         return plan_channels([*map(self.polynomial, sorted(self.operators, key=sorted))])
 
@@ -70,7 +70,7 @@ class Pass:
         return parts <= _MOST_CANCELLATION * whole and max(sizes.values()) <= _LARGEST_WEIGHT
 
 
-def passes_of(gradients: Gradients) -> list[Pass]:
+def passes_of(gradients: Gradients) -> list[TaylorPass]:
     """For a trace that has finished."""
     ancestry, groups = gradients.ancestry, []  # type: ignore[var-annotated]
     for field, target in sorted(gradients.pairs):
@@ -86,7 +86,7 @@ def passes_of(gradients: Gradients) -> list[Pass]:
     return [_pass(gradients, own, used) for own in fields]
 
 
-def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]) -> Pass:
+def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]) -> TaylorPass:
     ancestry, operators = gradients.ancestry, set().union(*(used[field] for field in fields))
     # Reverse mode gives zeros, and not None, to the weights behind a derivative that is dropped.
     is_proved = all(used[field] for field in fields)
@@ -109,4 +109,4 @@ def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]
     cost = sum(
         2 ** (max(order for order, _ in own) - 1) for own in {*map(frozenset, pulls.values())}
     )
-    return Pass(paths, operators, set(pulls), cost, is_proved)
+    return TaylorPass(paths, operators, set(pulls), cost, is_proved)

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._rewrite.gradients import Gradients, Supply, blank
-from gradgrad._rewrite.passes import Pass, passes_of
+from gradgrad._rewrite.passes import TaylorPass, passes_of
 from gradgrad._rewrite.supply import FromChannels
 
 _MOST_SURVEYS = 3
@@ -31,7 +31,9 @@ def in_taylor_mode(
 ) -> Rewritten | None:
     """The trace of `structure`, and its values at `outputs`. None: keep reverse mode."""
 
-    def run(supply: Supply, spared: Collection[int]) -> tuple[Trace, list[Tensor], list[Pass]]:
+    def run(
+        supply: Supply, spared: Collection[int]
+    ) -> tuple[Trace, list[Tensor], list[TaylorPass]]:
         trace = Trace(structure, numbers, labels)
         gradients = Gradients(trace.recorder, supply, spared)
         with trace.running(), gradients.running():
@@ -56,7 +58,7 @@ def in_taylor_mode(
     return None
 
 
-def _account(passes: Sequence[Pass]) -> str:
+def _account(passes: Sequence[TaylorPass]) -> str:
     calls = len(set().union(*(each.calls for each in passes)))
     channels = sum(len(each.plan.channels.orders) for each in passes)
     return (

@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradgrad._rewrite.fields import Edge, Unproved, rows_of, shape_of
-from gradgrad._rewrite.forms import Form
+from gradgrad._rewrite.forms import LinearForm
 from gradgrad._rewrite.gradients import Gradients
-from gradgrad._rewrite.passes import Pass, operators_of
+from gradgrad._rewrite.passes import TaylorPass, operators_of
 from gradgrad._taylor import Jet, Propagation, weighted_sum
 
 
 class FromChannels:
-    def __init__(self, passes: Sequence[Pass]) -> None:
+    def __init__(self, passes: Sequence[TaylorPass]) -> None:
         shared = [(each, Propagation(each.plan.channels)) for each in passes]
         self._passes = {field: pair for pair in shared for field in pair[0].paths}
         self._jets: dict[int, Jet] = {}
 
-    def __call__(self, gradients: Gradients, columns: Sequence[Form], x: Tensor) -> Tensor:
+    def __call__(self, gradients: Gradients, columns: Sequence[LinearForm], x: Tensor) -> Tensor:
         rows = x.shape[: max(x.dim() - 1, 1)]
         # It requires grad so that a tensor of zeros alone still has a node to cut at.
         zero = x.new_zeros(rows, requires_grad=torch.is_grad_enabled())
@@ -54,7 +54,7 @@ class FromChannels:
         return self._jets[field]
 
 
-def _seed(own: Pass, target: int, edge: Edge, like: Tensor) -> Jet:
+def _seed(own: TaylorPass, target: int, edge: Edge, like: Tensor) -> Jet:
     shape, rows, seed = shape_of(edge), rows_of(edge), {}
     for channel, weights in enumerate(own.plan.seeds):
         along = {own.coordinates[variable]: weight for variable, weight in weights.items()}

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Product, add
-from gradgrad._taylor.step import Step, rule
+from gradgrad._taylor.step import JetNode, rule
 from gradgrad._torch.functorch import tracing
 from gradgrad._torch.nodes import traced_size
 
 
-def _leibniz(step: Step, a: Jet, b: Jet, names: tuple[str, str], op: Product) -> Jet:
+def _leibniz(step: JetNode, a: Jet, b: Jet, names: tuple[str, str], op: Product) -> Jet:
     """Autograd keeps a factor only if the other needs a gradient, which is when it is read here."""
     a_value = getattr(step.saved, names[0]) if b else None
     b_value = getattr(step.saved, names[1]) if a else None
@@ -19,7 +19,7 @@ def _leibniz(step: Step, a: Jet, b: Jet, names: tuple[str, str], op: Product) ->
 
 
 @rule("Mul")
-def _product(step: Step) -> Jet:
+def _product(step: JetNode) -> Jet:
     a, edges = step.broadcast(0), step.edges
     if edges[0] == edges[1]:
         return step.algebra.multiply(a, a, value := step.saved.self, value)
@@ -27,17 +27,17 @@ def _product(step: Step) -> Jet:
 
 
 @rule("Mul:1")
-def _scaled(step: Step) -> Jet:
+def _scaled(step: JetNode) -> Jet:
     return {c: t * step.saved.other for c, t in step.broadcast().items()}
 
 
 @rule("Div:1")
-def _divided_by_number(step: Step) -> Jet:
+def _divided_by_number(step: JetNode) -> Jet:
     return {c: t / step.saved.other for c, t in step.broadcast().items()}
 
 
 @rule("Div")
-def _quotient(step: Step) -> Jet:
+def _quotient(step: JetNode) -> Jet:
     top, bottom, divisor = step.broadcast(0), step.broadcast(1), step.saved.other
     if not bottom:
         return {c: t / divisor for c, t in top.items()}
@@ -45,7 +45,7 @@ def _quotient(step: Step) -> Jet:
     return step.algebra.divide(top, bottom, quotient, torch.mul, lambda t: t / divisor)
 
 
-def _matrices(step: Step, first: int, names: tuple[str, str]) -> Any:
+def _matrices(step: JetNode, first: int, names: tuple[str, str]) -> Any:
     a, b = step.inputs[first], step.inputs[first + 1]
     a_value = getattr(step.saved, names[0]) if b else None
     b_value = getattr(step.saved, names[1]) if a else None
@@ -72,7 +72,7 @@ def _contractible(jet: Jet, axis: int, length: int) -> Jet:
     return jet
 
 
-def _affine(step: Step, product: Any) -> Any:
+def _affine(step: JetNode, product: Any) -> Any:
     alpha = step.saved.alpha
     if product is NotImplemented or (alpha == 1 and not step.inputs[0]):
         return product
@@ -80,17 +80,17 @@ def _affine(step: Step, product: Any) -> Any:
 
 
 @rule("Mm Bmm")
-def _mm(step: Step) -> Any:
+def _mm(step: JetNode) -> Any:
     return _matrices(step, 0, ("self", "mat2"))
 
 
 @rule("Addmm")
-def _addmm(step: Step) -> Any:
+def _addmm(step: JetNode) -> Any:
     return _affine(step, _matrices(step, 1, ("mat1", "mat2")))
 
 
 @rule("Baddbmm")
-def _baddbmm(step: Step) -> Any:
+def _baddbmm(step: JetNode) -> Any:
     return _affine(step, _matrices(step, 1, ("batch1", "batch2")))
 
 
@@ -99,19 +99,19 @@ def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 @rule("Mv")
-def _mv(step: Step) -> Any:
+def _mv(step: JetNode) -> Any:
     if step.inputs[1] and step.saved.self.layout != torch.strided:
         return NotImplemented
     return _leibniz(step, step.full(0), step.full(1), ("self", "vec"), _matrix_vector)
 
 
 @rule("Dot")
-def _dot(step: Step) -> Jet:
+def _dot(step: JetNode) -> Jet:
     return _leibniz(step, step.full(0), step.full(1), ("self", "tensor"), torch.linalg.vecdot)
 
 
 @rule("Convolution")
-def _convolution(step: Step) -> Jet:
+def _convolution(step: JetNode) -> Jet:
     saved, rank = step.saved, len(step.shape)
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
     options = [getattr(saved, name) for name in names]
@@ -131,7 +131,7 @@ def _convolution(step: Step) -> Jet:
 
 
 @rule("LinalgSolveEx")
-def _solve(step: Step) -> Any:
+def _solve(step: JetNode) -> Any:
     saved = step.saved
     matrix, x = saved.A, saved.result
     if not saved.left or x.dim() < matrix.dim() - 1:
@@ -148,13 +148,13 @@ def _solve(step: Step) -> Any:
 
 
 @rule("LinalgInvEx")
-def _inverse(step: Step) -> Jet:
+def _inverse(step: JetNode) -> Jet:
     inverse = step.saved.inverse
     return step.algebra.divide({}, step.full(), inverse, torch.matmul, lambda t: inverse @ t)
 
 
 @rule("LinalgSlogdet")
-def _log_determinant(step: Step) -> list[Jet]:
+def _log_determinant(step: JetNode) -> list[Jet]:
     # d log|A| = trace(inverse(A) dA)
     with torch.enable_grad():
         slope = torch.linalg.inv_ex(step.saved.A).inverse.mT

@@ -20,7 +20,7 @@ Monomial = tuple[int, ...]  # how often each variable is differentiated by
 Polynomial = dict[Monomial, Fraction]
 
 
-class Split(NamedTuple):
+class LeibnizTerm(NamedTuple):
     """A term `weight * f[left] * g[right]` of Leibniz's rule, where both are derivatives."""
 
     left: int
@@ -37,15 +37,15 @@ class Channels:
     """
 
     orders: tuple[int, ...]
-    splits: tuple[tuple[Split, ...], ...]
+    splits: tuple[tuple[LeibnizTerm, ...], ...]
     stacked: tuple[bool, ...]
 
 
 SLOPES = Channels(orders=(1,), splits=((),), stacked=(True,))
-LAPLACIAN = Channels(orders=(1, 2), splits=((), (Split(0, 0, 2.0),)), stacked=(True, False))
+LAPLACIAN = Channels(orders=(1, 2), splits=((), (LeibnizTerm(0, 0, 2.0),)), stacked=(True, False))
 
 
-class Plan(NamedTuple):
+class ChannelPlan(NamedTuple):
     channels: Channels
     seeds: list[dict[int, float]]  # for each channel, its weight on each variable's direction
     recipes: list[dict[int, float]]  # for each asked operator, its weight on each channel
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     recipe: Callable[[Polynomial], dict[int, float]]
 
 
-def plan_channels(operators: Sequence[Polynomial]) -> Plan:
+def plan_channels(operators: Sequence[Polynomial]) -> ChannelPlan:
     """The channels for `operators`, whose terms of order zero are left to the caller."""
     operators = [{m: c for m, c in operator.items() if c and any(m)} for operator in operators]
     order = max((sum(m) for operator in operators for m in operator), default=0)
@@ -87,7 +87,7 @@ def plan_channels(operators: Sequence[Polynomial]) -> Plan:
         stacked=(False,) * len(basis),
     )
     seeds = [{m.index(1): float(c) for m, c in p.items() if sum(m) == 1} for p in basis]
-    return Plan(channels, seeds, list(map(recipe, operators)), recipe)
+    return ChannelPlan(channels, seeds, list(map(recipe, operators)), recipe)
 
 
 class _Span:
@@ -139,13 +139,15 @@ def _derivatives(polynomial: Polynomial) -> list[Polynomial]:
     return list(found.values())
 
 
-def _splits(polynomial: Polynomial, place: dict[Monomial, tuple[int, Fraction]]) -> Iterator[Split]:
+def _splits(
+    polynomial: Polynomial, place: dict[Monomial, tuple[int, Fraction]]
+) -> Iterator[LeibnizTerm]:
     # In echelon form, a basis element's weight in any polynomial can be read at its pivot.
     for m, c in polynomial.items():
         for left in product(*(range(count + 1) for count in m)):
             if left in place and (right := tuple(map(int.__sub__, m, left))) in place:
                 (i, scale_i), (j, scale_j) = place[left], place[right]
-                yield Split(i, j, float(c * prod(map(comb, m, left)) / (scale_i * scale_j)))
+                yield LeibnizTerm(i, j, float(c * prod(map(comb, m, left)) / (scale_i * scale_j)))
 
 
 def _limit_count(count: int) -> None:

@@ -9,23 +9,23 @@ from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Series, add
 from gradgrad._taylor.linear import from_end, reduced_axes
-from gradgrad._taylor.step import RULES, Step, node_kinds, rule
+from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
 
 
-def _weights(step: Step, softmax: Tensor, axes: Sequence[int]) -> tuple[Jet, Jet]:
+def _weights(step: JetNode, softmax: Tensor, axes: Sequence[int]) -> tuple[Jet, Jet]:
     """The jets of `softmax * exp(x - x0)` and of its sum, whose value is one."""
     ones = Series([(1.0, None)] * step.algebra.order, softmax)
     weights = step.algebra.compose({c: t.to(softmax.dtype) for c, t in step.full().items()}, ones)
     return weights, {c: t.sum([*axes], keepdim=True) for c, t in weights.items()}
 
 
-def _log_sum(step: Step, softmax: Tensor, axes: Sequence[int]) -> Jet:
+def _log_sum(step: JetNode, softmax: Tensor, axes: Sequence[int]) -> Jet:
     log_at_one = [((-1.0) ** k * math.factorial(k), None) for k in range(step.algebra.order)]
     return step.algebra.compose(_weights(step, softmax, axes)[1], Series(log_at_one))
 
 
 @rule("Softmax SafeSoftmax")
-def _softmax(step: Step) -> Any:
+def _softmax(step: JetNode) -> Any:
     if not step.shape:
         return {}
     y = step.saved.result
@@ -34,7 +34,7 @@ def _softmax(step: Step) -> Any:
 
 
 @rule("LogSoftmax")
-def _log_softmax(step: Step) -> Any:
+def _log_softmax(step: JetNode) -> Any:
     if not step.shape:
         return {}
     y = step.saved.result
@@ -43,7 +43,7 @@ def _log_softmax(step: Step) -> Any:
 
 
 @rule("Logsumexp")
-def _log_sum_exp(step: Step) -> Jet:
+def _log_sum_exp(step: JetNode) -> Jet:
     x = step.saved.self
     if not (axes := reduced_axes(step.saved.dim, x.dim())):
         return step.inputs[0]
@@ -52,7 +52,7 @@ def _log_sum_exp(step: Step) -> Jet:
     return {c: t.reshape((*step.lead(c, t), *step.shape)) for c, t in jet.items()}
 
 
-def _variance(step: Step) -> Tensor | None:
+def _variance(step: JetNode) -> Tensor | None:
     x, saved = step.saved.self, step.saved
     if not (axes := reduced_axes(saved.dim, x.dim())):
         return None
@@ -62,7 +62,7 @@ def _variance(step: Step) -> Tensor | None:
     return (centred * centred).sum(axes, keepdim=saved.keepdim) / (count - correction)
 
 
-def _root(step: Step, square: Tensor | None) -> Tensor | None:
+def _root(step: JetNode, square: Tensor | None) -> Tensor | None:
     if square is None or step.algebra.order > 1:
         return None if square is None else square.sqrt()
     # At zero, PyTorch's choice of slope is zero.
@@ -70,30 +70,30 @@ def _root(step: Step, square: Tensor | None) -> Tensor | None:
     return torch.where(flat, 0.0, torch.where(flat, 1.0, square).sqrt())
 
 
-def _norm(step: Step) -> Tensor | None:
+def _norm(step: JetNode) -> Tensor | None:
     x, saved = step.saved.self, step.saved
     if saved.ord != 2 or not (axes := reduced_axes(saved.dim, x.dim())):
         return None
     return _root(step, (x * x).sum(axes, keepdim=saved.keepdim))
 
 
-def _tanh_backward(step: Step) -> Tensor:
+def _tanh_backward(step: JetNode) -> Tensor:
     y = step.saved.output
     return step.saved.grad_output * (1 - y * y)
 
 
-def _sigmoid_backward(step: Step) -> Tensor:
+def _sigmoid_backward(step: JetNode) -> Tensor:
     y = step.saved.output
     return step.saved.grad_output * (y * (1 - y))
 
 
-def _softmax_backward(step: Step) -> Tensor:
+def _softmax_backward(step: JetNode) -> Tensor:
     y = step.saved.output
     weighted = step.saved.grad_output * y
     return weighted - y * weighted.sum(step.saved.dim, keepdim=True)
 
 
-def _glu(step: Step) -> Tensor:
+def _glu(step: JetNode) -> Tensor:
     value, gate = step.saved.self.chunk(2, step.saved.dim)
     return value * gate.sigmoid()
 
@@ -102,7 +102,7 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *(1,) * (like.dim() - 2))
 
 
-def _scaled(step: Step, x: Tensor) -> Tensor | None:
+def _scaled(step: JetNode, x: Tensor) -> Tensor | None:
     """A norm's output, but for its bias, which PyTorch does not keep."""
     if step.inputs[2]:
         return None
@@ -110,7 +110,7 @@ def _scaled(step: Step, x: Tensor) -> Tensor | None:
     return x if weight is None else x * _per_channel(weight, x)
 
 
-def _group_norm(step: Step) -> tuple[Tensor, ...] | None:
+def _group_norm(step: JetNode) -> tuple[Tensor, ...] | None:
     x = step.saved.input
     groups = x.flatten(1).unflatten(1, (step.saved.group, -1))
     mean = groups.mean(-1, keepdim=True)
@@ -123,12 +123,12 @@ def _group_norm(step: Step) -> tuple[Tensor, ...] | None:
     return None if y is None else (y, mean.squeeze(-1), scale.squeeze(-1))[: len(step.results)]
 
 
-def _prelu(step: Step) -> Tensor:
+def _prelu(step: JetNode) -> Tensor:
     x = step.saved.self
     return torch.where(x > 0, x, step.saved.weight * x)
 
 
-def _frozen_batch_norm(step: Step) -> Tensor | None:
+def _frozen_batch_norm(step: JetNode) -> Tensor | None:
     x, saved = step.saved.input, step.saved
     if saved.training:
         return None
@@ -137,7 +137,7 @@ def _frozen_batch_norm(step: Step) -> Tensor | None:
 
 
 # Each writes the operator out again, on its saved arguments. None asks for the fallback.
-Formula = Callable[[Step], Tensor | tuple[Tensor, ...] | None]
+Formula = Callable[[JetNode], Tensor | tuple[Tensor, ...] | None]
 
 _FORMULAS: dict[str, Formula] = {
     "Var": _variance,
@@ -153,8 +153,8 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
-def _following(formula: Formula) -> Callable[[Step], Any]:
-    def follow(step: Step) -> Any:
+def _following(formula: Formula) -> Callable[[JetNode], Any]:
+    def follow(step: JetNode) -> Any:
         with torch.enable_grad():
             value = formula(step)
         if value is None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Series, add
-from gradgrad._taylor.step import RULES, Step, node_kinds, rule
+from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
 from gradgrad._torch.nodes import Saved
 
 Derivative = tuple[float, Tensor | None]
@@ -225,8 +225,8 @@ _EXPANSIONS: dict[str, Callable[[Saved], Expansion | None]] = {
 }
 
 
-def _expanding(expand: Callable[[Saved], Expansion | None]) -> Callable[[Step], Any]:
-    def compose(step: Step) -> Any:
+def _expanding(expand: Callable[[Saved], Expansion | None]) -> Callable[[JetNode], Any]:
+    def compose(step: JetNode) -> Any:
         if (expansion := expand(step.saved)) is None:
             return _from_slopes(step)
         factor, derivatives = expansion
@@ -259,11 +259,11 @@ CURVED = """
 
 
 @rule(STEPWISE)
-def _flat(step: Step) -> Jet:
+def _flat(step: JetNode) -> Jet:
     return {}
 
 
-def _slopes(step: Step) -> list[tuple[Jet, Tensor]]:
+def _slopes(step: JetNode) -> list[tuple[Jet, Tensor]]:
     """Each varying argument's jet, with the operator's partial derivative in that argument."""
     slopes = step.pull_ones()
     varying = [(index, slopes[index]) for index, jet in enumerate(step.inputs) if jet]
@@ -271,12 +271,12 @@ def _slopes(step: Step) -> list[tuple[Jet, Tensor]]:
 
 
 @rule(PIECEWISE_LINEAR)
-def _piecewise_linear(step: Step) -> Jet:
+def _piecewise_linear(step: JetNode) -> Jet:
     return add(*[(1, step.algebra.chain(u, slope, {})) for u, slope in _slopes(step)])
 
 
 @rule(CURVED)
-def _from_slopes(step: Step) -> Jet:
+def _from_slopes(step: JetNode) -> Jet:
     with torch.set_grad_enabled(torch.is_grad_enabled() or step.algebra.order > 1):
         slopes = _slopes(step)
     chain = step.algebra.chain

@@ -14,7 +14,7 @@ from gradgrad._effects.walk import upstream
 from gradgrad._taylor.channels import Channels
 from gradgrad._taylor.fallback import by_reverse_mode
 from gradgrad._taylor.jets import Algebra, Jet
-from gradgrad._taylor.step import RULES, Step
+from gradgrad._taylor.step import RULES, JetNode
 from gradgrad._torch.nodes import Edges, NotSaved, Saved, kind_of, results_of
 
 
@@ -103,10 +103,10 @@ def _pushed(node: Node, edges: Edges, table: _Table, algebra: Algebra) -> list[J
     if not any(inputs):
         return []
     follow = partial(_follow, table)
-    return _apply(Step(node, edges, Saved(node), inputs, results_of(node), algebra, follow))
+    return _apply(JetNode(node, edges, Saved(node), inputs, results_of(node), algebra, follow))
 
 
-def _apply(step: Step) -> list[Jet]:
+def _apply(step: JetNode) -> list[Jet]:
     rule = RULES.get(kind_of(step.node))
     try:
         jets = NotImplemented if rule is None or _is_complex(step) else rule(_on_device(step))
@@ -125,7 +125,7 @@ def _apply(step: Step) -> list[Jet]:
     return jets
 
 
-def _on_device(step: Step) -> Step:
+def _on_device(step: JetNode) -> JetNode:
     """A CPU scalar may meet a GPU's tensor. Its channels are no scalar, and may not."""
     device = step.results[0].device
     if device.type == "cpu":
@@ -133,7 +133,7 @@ def _on_device(step: Step) -> Step:
     return replace(step, inputs=[{c: t.to(device) for c, t in jet.items()} for jet in step.inputs])
 
 
-def _is_complex(step: Step) -> bool:
+def _is_complex(step: JetNode) -> bool:
     """The rules are for real numbers: they would miss the conjugates."""
     for jet in step.inputs:
         for t in jet.values():

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, Node
 from gradgrad._autodiff.reverse import Pullback
 from gradgrad._ir.location import user_location
 from gradgrad._taylor.jets import Algebra, Jet, Term, weighted_sum
-from gradgrad._taylor.step import Step, node_kinds
+from gradgrad._taylor.step import JetNode, node_kinds
 from gradgrad._torch.nodes import differentiable_places, kind_of
 from gradgrad.errors import DerivativeError
 
@@ -30,7 +30,7 @@ _LINEAR = frozenset(
 Push = Callable[[Sequence[Tensor | None]], list[Tensor | None]]
 
 
-def by_reverse_mode(step: Step) -> list[Jet]:
+def by_reverse_mode(step: JetNode) -> list[Jet]:
     """The operator's Jacobian is the transpose of its backward; the chain rule does the rest."""
     if step.node.name() == "CheckpointFunctionBackward":
         raise DerivativeError(
@@ -46,7 +46,7 @@ def by_reverse_mode(step: Step) -> list[Jet]:
     return jets if attached else [{c: t.detach() for c, t in jet.items()} for jet in jets]
 
 
-def _linearised(step: Step) -> Push:
+def _linearised(step: JetNode) -> Push:
     node, edges = step.node, step.edges
     varying = [index for index, jet in enumerate(step.inputs) if jet]
     places = differentiable_places(node)
@@ -84,7 +84,7 @@ def _linearised(step: Step) -> Push:
     return push
 
 
-def _chained(step: Step, push: Push) -> list[Jet]:
+def _chained(step: JetNode, push: Push) -> list[Jet]:
     algebra = step.algebra
     inputs = [step.full(index) for index in range(len(step.inputs))]
     terms: list[dict[int, list[Term]]] = [{} for _ in step.results]
@@ -108,7 +108,7 @@ def _chained(step: Step, push: Push) -> list[Jet]:
     return [{c: weighted_sum(parts) for c, parts in found.items()} for found in terms]
 
 
-def _by_direction(step: Step, push: Push, count: int) -> list[Jet]:
+def _by_direction(step: JetNode, push: Push, count: int) -> list[Jet]:
     """A backward pass takes one direction at a time. A summed channel rides on the first."""
     algebra, stacked = step.algebra, step.algebra.channels.stacked
     single = replace(algebra, channels=replace(algebra.channels, stacked=(False,) * len(stacked)))

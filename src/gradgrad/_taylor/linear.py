@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, add
-from gradgrad._taylor.step import RULES, Step, node_kinds, rule
+from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ def reduced_axes(dims: Sequence[int] | int | None, rank: int) -> list[int]:
     return [from_end(dim, rank) for dim in dims or range(rank)] if rank else []
 
 
-def summed(step: Step, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+def summed(step: JetNode, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     """The sum over `axes`, kept or dropped as in the step's result."""
     return (
         tensor.sum([*axes], keepdim=len(step.shape) == len(step.input_shape())) if axes else tensor
@@ -35,7 +35,7 @@ def summed(step: Step, tensor: Tensor, axes: Sequence[int]) -> Tensor:
 class _Call:
     """A linear operator's saved arguments, with the help that its rule needs for one channel."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: JetNode) -> None:
         self.step, self.saved = step, step.saved
         self.lead: tuple[int, ...] = ()
         self.rank = len(step.input_shape(next(i for i, jet in enumerate(step.inputs) if jet)))
@@ -160,8 +160,8 @@ _WRITES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _mapping(apply: Callable[..., Any]) -> Callable[[Step], Any]:
-    def each_channel(step: Step) -> Any:
+def _mapping(apply: Callable[..., Any]) -> Callable[[JetNode], Any]:
+    def each_channel(step: JetNode) -> Any:
         call = _Call(step)
         if call.rank == 0:  # A number has no axis to count from the end.
             return NotImplemented
@@ -178,8 +178,8 @@ def _mapping(apply: Callable[..., Any]) -> Callable[[Step], Any]:
     return each_channel
 
 
-def _writing(apply: Callable[..., Tensor]) -> Callable[[Step], Any]:
-    def each_channel(step: Step) -> Any:
+def _writing(apply: Callable[..., Tensor]) -> Callable[[JetNode], Any]:
+    def each_channel(step: JetNode) -> Any:
         if not step.inputs[1] or not step.shape or not step.input_shape(1):
             return NotImplemented
         call, target, source, jet = _Call(step), step.full(0), step.full(1), {}
@@ -202,21 +202,21 @@ RESHAPES = "View UnsafeView ReshapeAlias Unsqueeze Unsqueeze:1 Squeeze Squeeze:1
 
 
 @rule(RESHAPES)
-def _reshape(step: Step) -> Jet:
+def _reshape(step: JetNode) -> Jet:
     return {c: t.reshape((*step.lead(c, t), *step.shape)) for c, t in step.full().items()}
 
 
 @rule("Alias Clone Expand")
-def _same(step: Step) -> Jet:
+def _same(step: JetNode) -> Jet:
     return step.broadcast()
 
 
 @rule("ToCopy")
-def _moved(step: Step) -> Jet:
+def _moved(step: JetNode) -> Jet:
     return {c: t.to(step.results[0].device) for c, t in step.broadcast().items()}
 
 
-def _overwritten(step: Step) -> Jet:
+def _overwritten(step: JetNode) -> Jet:
     return {c: t.to(step.results[0].device) for c, t in step.broadcast(1).items()}
 
 
@@ -224,44 +224,44 @@ RULES["CopyBackwards"] = _overwritten
 
 
 @rule("Neg")
-def _negated(step: Step) -> Jet:
+def _negated(step: JetNode) -> Jet:
     return add((-1, step.inputs[0]))
 
 
 @rule("Add:1 Sub:1")
-def _shifted(step: Step) -> Jet:
+def _shifted(step: JetNode) -> Jet:
     return step.broadcast()
 
 
 @rule("Add")
-def _added(step: Step) -> Jet:
+def _added(step: JetNode) -> Jet:
     return add((1, step.broadcast(0)), (step.saved.alpha, step.broadcast(1)))
 
 
 @rule("Sub")
-def _subtracted(step: Step) -> Jet:
+def _subtracted(step: JetNode) -> Jet:
     return add((1, step.broadcast(0)), (-step.saved.alpha, step.broadcast(1)))
 
 
 @rule("Rsub Rsub:1")
-def _subtracted_from(step: Step) -> Jet:
+def _subtracted_from(step: JetNode) -> Jet:
     others = [(1.0, step.broadcast(1))] if step.inputs[1:] else []
     return add((-step.saved.alpha, step.broadcast(0)), *others)
 
 
 @rule("Where")
-def _where(step: Step) -> Jet:
+def _where(step: JetNode) -> Jet:
     a, b, condition = step.broadcast(0), step.broadcast(1), step.saved.condition
     return {c: torch.where(condition, a.get(c, 0.0), b.get(c, 0.0)) for c in a | b}
 
 
 @rule("MaskedFill")
-def _masked(step: Step) -> Jet:
+def _masked(step: JetNode) -> Jet:
     return {c: torch.where(step.saved.mask, 0.0, t) for c, t in step.broadcast().items()}
 
 
 @rule("Cat")
-def _concatenated(step: Step) -> Any:
+def _concatenated(step: JetNode) -> Any:
     if all(parent is not None for parent, _ in step.edges):
         shapes: list[Any] = [step.input_shape(index) for index in range(len(step.inputs))]
     else:  # Only the backward pass knows the size of a piece that needs no gradient.
@@ -274,13 +274,13 @@ def _concatenated(step: Step) -> Any:
 
 
 @rule("Stack")
-def _stacked(step: Step) -> Jet:
+def _stacked(step: JetNode) -> Jet:
     shape = list(step.shape)
     del shape[step.saved.dim]
     return _joined(step, torch.stack, dict.fromkeys(range(len(step.inputs)), shape))
 
 
-def _joined(step: Step, join: Callable[..., Tensor], shapes: dict[int, Sequence[int]]) -> Jet:
+def _joined(step: JetNode, join: Callable[..., Tensor], shapes: dict[int, Sequence[int]]) -> Jet:
     axis, dtype = from_end(step.saved.dim, len(step.shape)), step.results[0].dtype
     parts = {index: step.full(index) for index in shapes}
     jet = {}

@@ -23,7 +23,7 @@ class Follow(Protocol):
 
 
 @dataclass(slots=True)
-class Step:
+class JetNode:
     """One node of the autograd graph, and the jets of its operator's differentiable arguments.
 
     `follow` gives the jets of tensors that a rule has computed from the node's saved tensors.
@@ -86,7 +86,7 @@ def _lifted(tensor: Tensor, stacked: bool, rank: int) -> Tensor:
 
 
 # A rule gives the jet of the result, a list of them, or NotImplemented to ask for the fallback.
-Rule = Callable[[Step], Any]
+Rule = Callable[[JetNode], Any]
 
 RULES: dict[str, Rule] = {}
 

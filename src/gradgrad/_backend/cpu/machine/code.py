@@ -55,7 +55,7 @@ def _operator(
 
 @dataclass(frozen=True, eq=False)
 class Reg:
-    code: "Code"
+    code: "Emitter"
     type: Type
     name: str
 
@@ -164,7 +164,7 @@ def joined(vectors: Sequence[Reg]) -> Reg:
     return first
 
 
-class Code:
+class Emitter:
     """One module, written a function at a time."""
 
     def __init__(self, target: Target) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from gradgrad._backend.cpu.machine.code import INT, POINTER, VOID, Code, Int, Reg, Type
+from gradgrad._backend.cpu.machine.code import INT, POINTER, VOID, Emitter, Int, Reg, Type
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
 from gradgrad._backend.cpu.machine.maths import cast
 from gradgrad._backend.target import Target
@@ -142,8 +142,8 @@ class _Record:
 class Driver:
     """`void launch(int64 *call)`. The workspace's first word becomes 1 after a bad index."""
 
-    def module(self, name: str, target: Target) -> Code:
-        code = Code(target)
+    def module(self, name: str, target: Target) -> Emitter:
+        code = Emitter(target)
         if target.is_windows:
             code.line(f'@text = private constant [23 x i8] c"{_NOWHERE}\\00"')
             code.line(f"@place = private global {_PLACE} {{i32 0, i32 2, i32 0, i32 0, ptr @text}}")

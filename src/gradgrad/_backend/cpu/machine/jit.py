@@ -15,13 +15,13 @@ import llvmlite.binding as llvm
 
 from gradgrad._backend import library
 from gradgrad._backend.cpu.machine import cache as disk
-from gradgrad._backend.cpu.machine.code import Code
+from gradgrad._backend.cpu.machine.code import Emitter
 from gradgrad._backend.library import scalar_symbols, vector_symbols
 from gradgrad._backend.target import Target, symbol
 
 
 class Compilable(Protocol):
-    def module(self, name: str, target: Target) -> Code: ...
+    def module(self, name: str, target: Target) -> Emitter: ...
 
 
 class _Library:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
-from gradgrad._backend.cpu.machine.code import INT, POINTER, Code, Int, Reg
+from gradgrad._backend.cpu.machine.code import INT, POINTER, Emitter, Int, Reg
 from gradgrad._backend.target import Target
 
 
@@ -43,7 +43,7 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class Arguments:
-    code: Code
+    code: Emitter
     registers: Reg
     fields: Reg
     extents: list[Int]
@@ -112,8 +112,8 @@ class Specialised(NamedTuple):
     strides: tuple[Known, ...]
     extras: Known
 
-    def module(self, name: str, target: Target) -> Code:
-        code = Code(target)
+    def module(self, name: str, target: Target) -> Emitter:
+        code = Emitter(target)
         with code.function(name, POINTER, POINTER) as (registers, fields):
             position = iter(range(0, 1 << 30, 8))
 
