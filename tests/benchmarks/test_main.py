@@ -29,6 +29,7 @@ def test_a_short_run_checks_times_and_draws(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+@pytest.mark.sweep
 def test_a_checkout_can_be_timed_against_itself():
     command = [sys.executable, "-m", "benchmarks.against", ".", "lyapunov"]
     command += ["--threads=1", "--rounds=1", "--seconds=0.01"]
@@ -37,6 +38,7 @@ def test_a_checkout_can_be_timed_against_itself():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="stands in for GNU OpenMP")
+@pytest.mark.sweep
 def test_the_serial_share_is_estimated():
     command = [sys.executable, "-m", "benchmarks.serial", "maml", "--cores=2"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)

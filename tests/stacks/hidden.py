@@ -1,7 +1,7 @@
-"""gradgrad on a PyTorch that lacks a private name: `python -m tests.stacks.hidden [NAME ...]`.
+"""gradgrad on a PyTorch without a private name: `python -m tests.stacks.hidden EVERY [NAME ...]`.
 
 A name is hidden from gradgrad alone, since a release without it would not use it either. Prints,
-as JSON, what became of each name; with none given, of every private name that gradgrad asks for.
+as JSON, what became of each name; with none given, of one in EVERY that gradgrad asks for.
 """
 
 import json
@@ -95,18 +95,18 @@ def outcome(name):
     return verdict, sorted(asked)
 
 
-def main(names):
+def main(every, names):
     for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes", "llvmlite.binding"):
         import_module(slow)
     torch.set_num_threads(1)
     # gradgrad reads names as it is imported, so each name gets a process that has not done so.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as processes:
         verdicts = {}
-        for name in names or processes.apply(outcome, ("",))[1]:
+        for name in names or processes.apply(outcome, ("",))[1][::every]:
             verdict, _ = processes.apply(outcome, (name,))
             verdicts[name] = verdict
     print(json.dumps(verdicts, indent=1))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -23,14 +23,15 @@ FOUNDATIONS = (
 )
 
 
-def outcomes(*names):
-    command = [sys.executable, "-m", "tests.stacks.hidden", *names]
+def outcomes(*names, every=1):
+    command = [sys.executable, "-m", "tests.stacks.hidden", str(every), *names]
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
-def test_a_missing_name_gives_the_right_answer_or_an_error_that_names_it():
-    found = outcomes()
-    assert len(found) > 50
+@pytest.mark.parametrize("every", [8, pytest.param(1, marks=pytest.mark.sweep)])
+def test_a_missing_name_gives_the_right_answer_or_an_error_that_names_it(every):
+    found = outcomes(every=every)
+    assert len(found) > 50 // every
     for name, outcome in found.items():
         is_named = name.startswith(FOUNDATIONS) and name.rpartition(".")[2] in outcome
         assert outcome == "right" or is_named, f"without {name}: {outcome}"
