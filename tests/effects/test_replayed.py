@@ -15,6 +15,8 @@ DRAWS = {
     "fused dropout": lambda x: torch.native_dropout(x, 0.3, True)[0],
     "randn": lambda x: x + torch.randn(x.shape) * torch.rand_like(x),
     "in place": lambda x: x.clone().exponential_().mul_(2),
+    "into a tensor": lambda x: torch.rand(x.shape, out=torch.empty_like(x)),
+    "bernoulli of a number": lambda x: torch.bernoulli(x, 0.4),
     "bernoulli": lambda x: torch.bernoulli(x) + x.clone().bernoulli_(x),
     "normal": lambda x: torch.normal(x, 2.0) + torch.normal(0.0, x),
 }

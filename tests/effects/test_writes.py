@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradgrad._effects.writes import OuterWrites, changed_by, is_in_place
+from gradgrad._effects.writes import changed_by, is_in_place, outer_writes
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def test_lists_and_out_arguments_are_results():
 
 def test_only_writes_to_older_memory_are_reported():
     outer, seen = torch.zeros(3), []
-    with OuterWrites(seen.append):
+    with outer_writes(seen.append):
         own = outer + 1
         own[1:].add_(outer[1:])
         torch.tensor([1.0]).sub_(1)

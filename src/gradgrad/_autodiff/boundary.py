@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.graph_errors import built
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.scope import eagerly, one_call
+from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._effects.writes import is_in_place
 from gradgrad._torch.pytree import map_tensors
 
@@ -31,28 +31,21 @@ def _without_inference_mode() -> Iterator[None]:
     if not torch.is_inference_mode_enabled():
         yield
         return
-    with torch.inference_mode(False), torch.no_grad(), _CopyInferenceTensors():
+    with torch.inference_mode(False), torch.no_grad(), Watcher(_copy_inference_tensors):
         yield
 
 
-class _CopyInferenceTensors(TorchFunctionMode):
+def _copy_inference_tensors(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
     """Autograd refuses to save a tensor made in inference mode, so operators get a copy of it."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "is_inference") or not torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        # Writing to a copy would lose the write.
-        written = int(is_in_place(name))
-        read, kwargs = map_tensors(_ordinary, (args[written:], kwargs))
-        return func(*args[:written], *read, **kwargs)
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "is_inference") or not torch.is_grad_enabled():
+        return None
+    # Writing to a copy would lose the write.
+    written = int(is_in_place(name))
+    read, kwargs = map_tensors(_ordinary, (args[written:], kwargs))
+    return (*args[:written], *read), kwargs
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

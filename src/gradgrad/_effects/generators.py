@@ -1,11 +1,14 @@
-"""Random generators: which there are, and how to put one back as it was."""
+"""The random generators that code draws from without naming one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+
+from gradgrad._effects.undo import Undo
 
 
 class _DeviceGenerator(NamedTuple):
@@ -38,21 +41,18 @@ def default_generators() -> list[Any]:
     return generators
 
 
-def saved(generator: Any) -> Callable[[], Any]:
-    """A function that puts `generator` back as it is now. It is PyTorch's, Python's or NumPy's."""
-    bits: Any = getattr(generator, "bit_generator", None)
-    if hasattr(bits, "state"):
-        return partial(setattr, bits, "state", bits.state)
-    if hasattr(generator, "getstate"):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+def python_generators() -> list[Any]:
+    """The modules `random` and `numpy.random`, each of which acts as a generator."""
+    # NumPy imports its own on first use, which may be after this call.
+    numpy = getattr(sys.modules.get("numpy"), "random", None)
+    return [random] if numpy is None else [random, numpy]
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """The block draws from `seed` on every device, and leaves each generator as it found it."""
-    with ExitStack() as stack:
-        for generator in default_generators():
-            stack.callback(saved(generator))
+    generators = default_generators()
+    with Undo(generators):
+        for generator in generators:
             generator.manual_seed(seed)
         yield

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._effects.draws import DrawTape
-from gradgrad._effects.generators import default_generators, saved
-from gradgrad._effects.watchers import around_module_calls
+from gradgrad._effects.generators import default_generators
+from gradgrad._effects.undo import Undo, saved
+from gradgrad._effects.watchers import Arguments, Watcher, around_module_calls
 from gradgrad._torch.buffers import buffer_table
 from gradgrad._torch.functorch import tracing
 
@@ -37,57 +38,47 @@ class Replayed:
         replay, self._evaluated = self._evaluated, True
         with ExitStack() as stack:
             stack.enter_context(self._buffers.shielded() if replay else self._buffers.recorded())
+            meet = None
             if tracing():
                 stack.enter_context(DrawTape(self._tape, replay=replay))
-                stack.enter_context(_StateInArguments(lambda generator: None, replay=replay))
             else:
                 meet = stack.enter_context(self._generators(replay))
-                stack.enter_context(_StateInArguments(meet, replay=replay))
+            stack.enter_context(Watcher(partial(_state_in_arguments, meet, replay)))
             return self._f(*args, **kwargs)
 
     @contextmanager
     def _generators(self, replay: bool) -> Iterator[Callable[[torch.Generator], None]]:
-        found: dict[torch.Generator, Callable[[], Any]] = {}
+        met: set[torch.Generator] = set()
 
         def meet(generator: torch.Generator) -> None:
-            if generator not in found:
-                found[generator] = saved(generator)
-                rewind = self._rewinds.setdefault(generator, found[generator])
-                if replay:
-                    rewind()
+            if generator not in self._rewinds:
+                self._rewinds[generator] = saved(generator)
+            if replay and generator not in met:
+                met.add(generator)
+                undo.generator(generator)
+                self._rewinds[generator]()
 
-        for generator in default_generators():
-            meet(generator)
-        try:
+        with Undo() as undo:
+            for generator in default_generators():
+                meet(generator)
             yield meet
-        finally:
-            if replay:
-                for restore in found.values():
-                    restore()
 
 
-class _StateInArguments(TorchFunctionMode):
+def _state_in_arguments(
+    meet: Callable[[torch.Generator], None] | None,
+    replay: bool,
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Arguments:
     """Finds the state that belongs to no module: a user's generator, or running statistics."""
-
-    def __init__(self, meet: Callable[[torch.Generator], None], *, replay: bool) -> None:
-        super().__init__()
-        self._meet, self._replay = meet, replay
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if kwargs.get("generator") is not None:
-            self._meet(kwargs["generator"])
-        if self._replay and func is F.batch_norm and kwargs.get("training"):
-            args = (args[0], None, None, *args[3:])
-        elif self._replay and func is F.instance_norm and kwargs.get("use_input_stats"):
-            kwargs = kwargs | {"running_mean": None, "running_var": None}
-        return func(*args, **kwargs)
+    if meet is not None and kwargs.get("generator") is not None:
+        meet(kwargs["generator"])
+    if replay and func is F.batch_norm and kwargs.get("training"):
+        args = (args[0], None, None, *args[3:])
+    elif replay and func is F.instance_norm and kwargs.get("use_input_stats"):
+        kwargs = kwargs | {"running_mean": None, "running_var": None}
+    return args, kwargs
 
 
 class _Buffers:

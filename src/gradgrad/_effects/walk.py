@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -32,7 +33,11 @@ def nodes_below(
                 found.append(parent)
 
 
-def upstream(last: Iterable[Node], known: Container[Node]) -> list[tuple[Node, Edges]]:
+def upstream(
+    last: Iterable[Node],
+    known: Container[Node],
+    edges_of: Callable[[Node], Edges] = attrgetter("next_functions"),
+) -> list[tuple[Node, Edges]]:
     """The nodes that `last` depend on, with their edges, in an order in which they could run.
 
     Leaves are left out, and so are the nodes in `known` and what lies behind them.
@@ -46,7 +51,7 @@ def upstream(last: Iterable[Node], known: Container[Node]) -> list[tuple[Node, E
             ordered.append(item)
         elif item not in seen:
             seen.add(item)
-            if (edges := item.next_functions) and item not in known:
+            if item not in known and (edges := edges_of(item)):
                 waiting.append((item, edges))
                 for parent, _ in edges:
                     waiting.append(parent)

@@ -1,4 +1,4 @@
-"""Watching the torch calls and the module calls of a block, without changing them."""
+"""Hooks around the torch calls, the kernels and the module calls of a block."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+
+from gradgrad._torch.dispatch_modes import PlainDispatchMode
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # These hand a tensor's data to Python, and no dispatch mode sees them. Each has words for an error.
 READS_DATA = {
@@ -23,14 +27,21 @@ READS_DATA = {
 }
 
 
-class Watcher(TorchFunctionMode):
-    """Calls `before(func, args, kwargs)` and `after(args, kwargs, result)` around each call."""
-
+class _Hooks:
     def __init__(
-        self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+        self,
+        before: Callable[..., Arguments | None] | None = None,
+        after: Callable[..., None] | None = None,
     ) -> None:
         super().__init__()
         self._before, self._after = before, after
+
+
+class Watcher(_Hooks, TorchFunctionMode):
+    """Calls `before(func, args, kwargs)` and `after(func, args, kwargs, result)` around each call.
+
+    `before` may return the `(args, kwargs)` to make the call with instead.
+    """
 
     def __torch_function__(
         self,
@@ -41,11 +52,17 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self._before is not None:
-            self._before(func, args, kwargs)
+            args, kwargs = self._before(func, args, kwargs) or (args, kwargs)
         result = func(*args, **kwargs)
         if self._after is not None:
-            self._after(args, kwargs, result)
+            self._after(func, args, kwargs, result)
         return result
+
+
+class DispatchWatcher(_Hooks, PlainDispatchMode):
+    """The same hooks below autograd, where each call is that of one ATen operator."""
+
+    __torch_dispatch__ = Watcher.__torch_function__
 
 
 @contextmanager

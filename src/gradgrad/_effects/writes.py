@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._effects.watchers import DispatchWatcher
 from gradgrad._torch.dispatch import kernel_name, memory_id, operands
-from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.schemas import schema, schema_arguments
 
 _WRITING_DUNDERS = {
@@ -47,27 +47,22 @@ def changed_by(
     return operands(map(given.get, results)), operands(map(given.get, statistics))
 
 
-class OuterWrites(PlainDispatchMode):
+def outer_writes(refuse: Callable[[str], None]) -> DispatchWatcher:
     """Calls `refuse(operator name)` before any write to memory that the block did not allocate."""
+    own: set[int] = set()
 
-    def __init__(self, refuse: Callable[[str], None]) -> None:
-        super().__init__()
-        self._refuse = refuse
-        self._own: set[int] = set()
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        outer = any(memory_id(x) not in self._own for x in operands(changed_by(op, args, kwargs)))
+    def before(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        outer = any(memory_id(x) not in own for x in operands(changed_by(op, args, kwargs)))
         if outer and torch.Tag.inplace_view not in op.tags:
-            self._refuse(op.overloadpacket.__name__)
-        result = op(*args, **kwargs)
+            refuse(op.overloadpacket.__name__)
+
+    def after(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         made = map(memory_id, operands([result]))
         # A traced view has a storage of its own, so go by the schema.
         is_view = op.is_view and op is not torch.ops.aten.lift_fresh.default
-        if is_view and memory_id(args[0]) not in self._own:
-            self._own.difference_update(made)
+        if is_view and memory_id(args[0]) not in own:
+            own.difference_update(made)
         elif not schema(op).written:
-            self._own.update(made)
-        return result
+            own.update(made)
+
+    return DispatchWatcher(before, after)

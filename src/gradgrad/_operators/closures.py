@@ -67,7 +67,9 @@ class _RecordedPullback:
             raise _unreached()
         return settled(zeros_for_none(found, self._tensors), attach=attach)
 
-    def _note_read(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _note_read(
+        self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
         """Tells a derivative that is truly zero from one by tensors that `f` never uses."""
         if not self._was_read and any(id(x) in self._ids for x in tensors_in((args, kwargs))):
             self._was_read = any(y.requires_grad for y in tensors_in(result))

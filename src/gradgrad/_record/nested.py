@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradgrad._autodiff.scope import eagerly, one_call
-from gradgrad._effects.generators import default_generators, saved
+from gradgrad._effects.generators import default_generators
+from gradgrad._effects.undo import Undo
 from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
 from gradgrad._record.ops import Pick
@@ -20,6 +21,7 @@ from gradgrad._record.recording import Recording, Slot, Structure, reach
 from gradgrad._record.session import CannotWait, Nesting, Session
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch.interception import without_function_modes, without_innermost_mode
+from gradgrad._torch.placeholders import plain
 from gradgrad._trace.refusal import Untraceable
 
 # The functions that have once done what no body can. From then on their operators run at once.
@@ -69,26 +71,26 @@ def undoing(session: Session) -> Iterator[Callable[..., None]]:
     Other writes may go with a change in Python, as when a table is filled and marked as filled. So
     they are taken back only on request.
     """
-    outer, rewinds = session.undo, [*map(saved, default_generators())]
-    log = session.undo = []
+    usual, whole, written = Undo(default_generators()), Undo(), []
+
+    def save(tensor: Tensor, is_statistic: bool) -> None:
+        written.append(tensor)
+        for each in (usual, whole) if is_statistic else (whole,):
+            each.values(tensor, lambda x: plain(x).detach())
 
     def undo(everything: bool = False) -> None:
-        make_real([tensor for tensor, _, _ in log])
+        make_real(written)
         with without_function_modes():
-            while log:
-                tensor, contents, statistics = log.pop()
-                if statistics or everything:
-                    tensor.data.copy_(contents)
+            usual.run()
+            if everything:
+                whole.run()
         session.inputs.may_change()
-        for rewind in rewinds:
-            rewind()
 
+    session.savers.append(save)
     try:
         yield undo
     finally:
-        session.undo = outer
-        if outer is not None:
-            outer += log
+        session.savers.remove(save)
 
 
 def bound(mode: RecordingMode, bind: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:

@@ -40,7 +40,7 @@ def _return() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     mode = recording_mode(even_resting=True)
     ours = type(optimizer).__module__.startswith(_NEED_NO_MODE)
-    if mode is None or not ours or has_step_hooks(optimizer) or mode.session.undo is not None:
+    if mode is None or not ours or has_step_hooks(optimizer) or mode.session.savers:
         return None
     if optimizer.defaults.get("differentiable"):
         return None

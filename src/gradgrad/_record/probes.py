@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from gradgrad._backend.source import Code, Source
+from gradgrad._effects.draws import draw
 from gradgrad._effects.exclusive import exclusively
 from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.graph import Loop, is_random
-from gradgrad._record.draws import Draws, draw
+from gradgrad._record.draws import supplying
 from gradgrad._record.layouts import Form, form_of, layout
 from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Structure, structure
@@ -84,7 +85,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
         args = earlier.replay(inputs, trace.numbers, positions)
         start, flags = len(recorder.tape.nodes), [x.requires_grad for x in args]
         histories = [x.grad_fn for x in args]
-        with Draws(supply) if alone else nullcontext():
+        with supplying(supply) if alone else nullcontext():
             parts = Parts([op.run(args, trace.numbers[len(trace.numbers) - len(op.scalars) :])])
     nodes = recorder.tape.nodes[start:]
     if any(is_random(node) for node in recorder.effects):

@@ -28,7 +28,7 @@ from gradgrad._record.recording import Slot, next_serial
 from gradgrad._record.templates import Parts, filled
 from gradgrad._record.variants import Outcome
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.placeholders import has_own_dispatch, is_dense, is_exclusive, plain
+from gradgrad._torch.placeholders import has_own_dispatch, is_dense, is_exclusive
 from gradgrad._trace.refusal import Untraceable
 
 # By a call's function, settings, template, layouts and numbers.
@@ -77,8 +77,8 @@ class Session:
         self.inputs = Inputs()
         self.nestings: list[Nesting] = []
         self.leaves: list[Handle] = []  # On which the user's code has called `requires_grad_`.
-        # Real tensors, what they held before a write, and whether they are running statistics.
-        self.undo: list[tuple[Tensor, Tensor, bool]] | None = None
+        # Each is given a real tensor before a write, and whether it holds running statistics.
+        self.savers: list[Callable[[Tensor, bool], None]] = []
         self.resting = 0  # For this many calls nothing is noted, since noting has not paid.
         self.detaches = False  # Whether the caller has gradients off, and no write takes a history.
         self.constants: list[Tensor] = []  # Made at once, from nothing but numbers.
@@ -351,10 +351,9 @@ class Session:
             self.inputs.may_change(dense)
             for nesting in self.nestings:
                 nesting.writes = True
-            if self.undo is not None:
-                self.undo += [
-                    (x, plain(x).detach().clone(), statistics or _is_count(x)) for x in dense
-                ]
+            for save in self.savers:
+                for x in dense:
+                    save(x, statistics or _is_count(x))
 
 
 def _is_count(tensor: Tensor) -> bool:

@@ -61,24 +61,18 @@ class Ancestry:
         self._depends: dict[Edge, dict[Any, bool]] = {}
         self._bodies: dict[tuple[Node, Edge], frozenset[Node] | None] = {}
 
-    def parents(self, node: Node) -> Sequence[Any]:
+    def parents(self, node: Node) -> tuple[Any, ...]:
         if node in self.derived:
-            return [(field, 0) for field in self.derived[node]]
+            return tuple((field, 0) for field in self.derived[node])
         return node.next_functions
 
     def depends(self, node: Node | None, target: Edge) -> bool:
-        known = self._depends.setdefault(target, {None: False})
-        waiting: list[Any] = [node]
-        while waiting:
-            if waiting[-1] in known:
-                waiting.pop()
-                continue
-            edges = self.parents(waiting[-1])
-            if unknown := [parent for parent, _ in edges if parent not in known]:
-                waiting += unknown
-            else:
-                known[waiting.pop()] = any(edge == target or known[edge[0]] for edge in edges)
-        return known[node]
+        if node is None:
+            return False
+        known = self._depends.setdefault(target, {})
+        for each, edges in upstream([node], known, self.parents):
+            known[each] = any(edge == target or known.get(edge[0], False) for edge in edges)
+        return known.get(node, False)
 
     def path(self, node: Node, target: Edge) -> tuple[int, ...]:
         """The edges to take from `node` to `target`, which finds it in another trace too."""

@@ -18,10 +18,10 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._effects.walk import upstream
+from gradgrad._effects.watchers import DispatchWatcher
 from gradgrad._rewrite.columns import Follower
 from gradgrad._rewrite.fields import Ancestry, Edge, Unproved, rows_of, shape_of
 from gradgrad._rewrite.forms import ZERO, Derivative, LinearForm
-from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import in_forward_mode, without_function_modes
 from gradgrad._torch.nodes import kind_of
@@ -58,13 +58,33 @@ class Gradients(TorchFunctionMode):
         self._columns: dict[Node, list[LinearForm]] = {}  # Of each cut.
         self._rows: dict[Node, int] = {}  # How many of its axes hold rows.
         self._blocked: Collection[Node] = ()
-        self._watch, self._hooks = _Watch(self), ExitStack()
+        self._hooks, self._is_watching = ExitStack(), True
         self.serving = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._hooks, self._watch, self:
+        with self._hooks, DispatchWatcher(self._watch), self:
             yield
+
+    def _watch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Sees what the tape does not: where gradients stop, and what may be differentiated by."""
+        if not self._is_watching:
+            return
+        with without_function_modes():
+            stops = op is torch.ops.aten.detach.default or not torch.is_grad_enabled()
+            for x in tensors_in((args, kwargs)):
+                if x.requires_grad and stops:
+                    self.follower.expose(self.recorder.value_of(x))
+                if x.requires_grad and not self.serving:
+                    self.follower.vary(self.recorder.value_of(x))
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        try:
+            self._is_watching = False
+            yield
+        finally:
+            self._is_watching = True
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         for y in outputs:
@@ -192,7 +212,7 @@ class Gradients(TorchFunctionMode):
         self._made += len(columns)
         if self._made > _MOST_COLUMNS:
             raise Unproved
-        with self._watch.paused():
+        with self._unwatched():
             result = self._supply(self, columns, x)
         self.follower.declare(self.recorder.value_of(result), columns, rows)
         if attached:
@@ -223,31 +243,3 @@ def _require_builtin(roots: Sequence[Any], known: Collection[Node]) -> None:
     nodes = [node for node, _ in upstream(filter(None, roots), known)]
     if not all(map(kind_of, nodes)):
         raise Unproved
-
-
-class _Watch(PlainDispatchMode):
-    """Sees what the tape does not: where gradients stop, and what may be differentiated by."""
-
-    def __init__(self, gradients: Gradients) -> None:
-        super().__init__()
-        self._gradients, self._is_on = gradients, True
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        try:
-            self._is_on = False
-            yield
-        finally:
-            self._is_on = True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        gradients, kwargs = self._gradients, kwargs or {}
-        with without_function_modes():
-            if self._is_on:
-                stops = op is torch.ops.aten.detach.default or not torch.is_grad_enabled()
-                for x in tensors_in((args, kwargs)):
-                    if x.requires_grad and stops:
-                        gradients.follower.expose(gradients.recorder.value_of(x))
-                    if x.requires_grad and not gradients.serving:
-                        gradients.follower.vary(gradients.recorder.value_of(x))
-            return op(*args, **kwargs)

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._effects.draws import DrawTape
+from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._ir.graph import Loop, Value
 from gradgrad._scan.body import StepBody
 from gradgrad._scan.recording import StepRecorder
@@ -40,7 +40,7 @@ def capture(
     invariants = [tape.like(x, x.requires_grad or transformed) for x in invariants]
     reads = CallMode(tape) if tape.parent is None else nullcontext()
     with tape.session() as session, reads:
-        with lifting:
+        with Watcher(lifting.before):
             results = step(carries, xs, invariants)
         next_carries, ys = map_tensors(lifting.lifted, results)
     if tape.refusals:
@@ -108,24 +108,18 @@ def _without_scalar_tensors(table: StandIn, index: Any) -> tuple[Tensor, Any]:
     return selected, tuple(item for item, is_basic in zip(items, basic, strict=True) if is_basic)
 
 
-class _Lifting(TorchFunctionMode):
+class _Lifting:
     """Swaps each tensor from outside the step for a new leaf, which has no history or hooks."""
 
     def __init__(self, tape: StepRecorder, transformed: bool) -> None:
-        super().__init__()
         self._tape, self._transformed = tape, transformed
         self.pairs: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def before(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
         if func in _DESCRIBES or current_recorder() is not self._tape:
-            return func(*args, **kwargs)
+            return args, kwargs
         args, kwargs = map_tensors(self.lifted, (args, kwargs))
         if func in _DIFFERENTIATES and (
             func is not torch.autograd.grad or self._names_outer(tree_leaves(args[1]))
@@ -134,7 +128,7 @@ class _Lifting(TorchFunctionMode):
             raise Unrollable("differentiates by a tensor that it closes over")
         if func is Tensor.__getitem__ and type(args[0]) is StandIn:
             args = _without_scalar_tensors(*args)
-        return func(*args, **kwargs)
+        return args, kwargs
 
     def lifted(self, tensor: Tensor) -> Tensor:
         tape = self._tape

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from gradgrad._effects.reachable import MOST_ITEMS, SCALARS, is_own_class, reachable
-from gradgrad._effects.writes import OuterWrites
+from gradgrad._effects.writes import outer_writes
 from gradgrad._ir.location import is_user_file, user_location
 from gradgrad.errors import DerivativeError
 
@@ -31,7 +31,7 @@ def refusing_effects(step: Callable[..., Any]) -> Iterator[None]:
     try:
         with (
             refusing_python_effects(step),
-            OuterWrites(lambda name: _refuse_write(f"{name} at {user_location()}")),
+            outer_writes(lambda name: _refuse_write(f"{name} at {user_location()}")),
         ):
             yield
     except RuntimeError as error:

@@ -61,7 +61,7 @@ class StepRecorder(Recorder):
         recorded = super().record(op, args, results)
         if is_random(self.tape.nodes[-1]):
             self._keep_draws(recorded)
-        # `OuterWrites` never sees a recorded loop make its results, and would refuse a write to
+        # `outer_writes` never sees a recorded loop make its results, and would refuse a write to
         # one. It does see these clones.
         return [tensor.clone() for tensor in recorded]
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.overrides import TorchFunctionMode
 
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.ledger import COARSE, FINE, SIDES, Scale, centred
@@ -20,6 +19,7 @@ from gradgrad._diagnose.watch.places import in_custom_forward
 from gradgrad._diagnose.watch.record import KernelRun, UserCall, upstream
 from gradgrad._diagnose.watch.shadow import Constants, Diverged
 from gradgrad._diagnose.watch.subject import Subject
+from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._torch.functorch import transform_depth, unwrapped
 from gradgrad._torch.pytree import tensors_in
 
@@ -47,11 +47,10 @@ def wrong_tangents(subject: Subject, passes: int) -> list[Finding]:
     return []
 
 
-class _Pass(TorchFunctionMode):
+class _Pass:
     """Moves the primals of one pass, and notes primal and tangent at its end, or `everywhere`."""
 
     def __init__(self, run: WatchedRun, index: int, distance: float, everywhere: bool) -> None:
-        super().__init__()
         self.steps: list[KernelRun] = []
         # The last axis holds a primal and its tangent, so that `vmap` lays both out alike.
         self.pairs: list[Tensor] = []
@@ -60,13 +59,9 @@ class _Pass(TorchFunctionMode):
         # For each depth of transforms: the number of its latest pass, and whether that is open.
         self._passes: dict[int, tuple[int, bool]] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def before(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
         name, depth = getattr(func, "__name__", ""), transform_depth()
         number, is_open = self._passes.get(depth, (-1, False))
         wanted = name == "_unpack_dual" or (self._everywhere and is_open and name != "__get__")
@@ -80,7 +75,7 @@ class _Pass(TorchFunctionMode):
             self._note(tensors_in(args))
         if name == "_unpack_dual":
             self._passes[depth] = number, False
-        return func(*args, **(kwargs or {}))
+        return args, kwargs
 
     def _note(self, tensors: list[Tensor]) -> None:
         for tensor in filter(Tensor.is_floating_point, tensors):
@@ -101,7 +96,7 @@ def _first_wrong(
     def observe(distance: float) -> tuple[WatchedRun, _Pass]:
         with WatchedRun(subject, wide=True, constants=constants) as run:
             seen = _Pass(run, index, distance, everywhere)
-            run.forward(seen)
+            run.forward(Watcher(seen.before))
         constants.rewind()
         return run, seen
 

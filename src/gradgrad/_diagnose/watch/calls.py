@@ -22,7 +22,7 @@ from gradgrad._diagnose.watch.record import (
     UserCall,
 )
 from gradgrad._diagnose.watch.steps import KernelWatcher
-from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._effects.undo import Undo
 from gradgrad._ir.location import Location, is_user_file, running_frames
 from gradgrad._torch.dispatch import has_memory, running_node
 from gradgrad._torch.functorch import transforms_active, unwrapped

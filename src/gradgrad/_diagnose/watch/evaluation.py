@@ -25,7 +25,8 @@ from gradgrad._diagnose.watch.record import (
 from gradgrad._diagnose.watch.shadow import Constants, Diverged, Shadows
 from gradgrad._diagnose.watch.steps import KernelWatcher
 from gradgrad._diagnose.watch.subject import Subject
-from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._effects.generators import default_generators, python_generators
+from gradgrad._effects.undo import Undo
 from gradgrad._effects.walk import nodes_below
 from gradgrad._effects.walk import upstream as graph_above
 from gradgrad._torch.functorch import unwrapped
@@ -53,7 +54,7 @@ class WatchedRun:
         undo: Undo | None = None,
     ) -> None:
         self.subject = subject
-        self._undo = undo or Undo()
+        self._undo = undo or Undo([*default_generators(), *python_generators()])
         self.places = Places(subject.location)
         self.kernels = KernelWatcher(self.places, self._undo)
         self.calls = CallWatcher(self.kernels, self.places, self._undo)
@@ -68,7 +69,7 @@ class WatchedRun:
 
     def __enter__(self) -> "WatchedRun":
         with ExitStack() as stack:
-            stack.callback(self._undo.run)
+            stack.enter_context(self._undo)
             for _, module in self.subject.modules:
                 self._undo.module(module)
             for generator in self.subject.generators:

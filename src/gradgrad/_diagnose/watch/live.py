@@ -15,18 +15,15 @@ from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.nearby import Nearby
 from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.subject import Subject
-from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._effects.undo import Undo
 from gradgrad._torch.engine import notes_of
 
 _VALUES = "gradgrad values"
 
 
 class _NoUndo(Undo):
-    def _is_new(self, thing: Any) -> bool:
+    def _is_new(self, thing: Any, part: str = "") -> bool:
         return False
-
-    def run(self) -> None:
-        pass
 
 
 class LiveRun(WatchedRun):

@@ -14,7 +14,7 @@ from gradgrad._autodiff.tape import STEPWISE
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
-from gradgrad._diagnose.watch.undo import Undo
+from gradgrad._effects.undo import Undo
 from gradgrad._effects.walk import Makers
 from gradgrad._effects.writes import changed_by
 from gradgrad._ir.location import is_user_file, running_frames

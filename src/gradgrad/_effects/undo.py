@@ -1,28 +1,33 @@
 """Puts back whatever an evaluation changed: tensors, modules and random generators."""
 
-import random
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from gradgrad._effects.generators import default_generators, saved
 from gradgrad._torch.dispatch import has_memory, set_version
 from gradgrad._torch.tracing import version
 
 
 class Undo:
-    """Each method saves the state of an object that it has not met before."""
+    """Each method saves the state of an object that it has not met before.
 
-    def __init__(self) -> None:
-        self._met: dict[int, Any] = {}
+    `run`, or the end of a `with` block, puts it all back, the last first.
+    """
+
+    def __init__(self, generators: Iterable[Any] = ()) -> None:
+        self._met: dict[tuple[int, str], Any] = {}
         self._actions: list[Callable[[], Any]] = []
-        for generator in (*default_generators(), random, _numpy_random()):
-            if generator is not None:
-                self.generator(generator)
+        for generator in generators:
+            self.generator(generator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.run()
 
     def run(self) -> None:
         while self._actions:
@@ -38,8 +43,14 @@ class Undo:
         if self._is_new(storage):
             self._actions.append(partial(_refill, storage, storage.clone()))
 
+    def values(self, tensor: Tensor, read: Callable[[Tensor], Tensor] = Tensor.detach) -> None:
+        """Unlike `memory`, only the entries of `tensor`, which `read` gives."""
+        if self._is_new(tensor, "values"):
+            before = read(tensor).clone()
+            self._actions.append(lambda: tensor.data.copy_(before))
+
     def tensor(self, tensor: Tensor) -> None:
-        """All but its values, which `memory` saves only if they are written."""
+        """All but its values, which need saving only if they are written."""
         if not self._is_new(tensor) or tensor.is_inference():
             return
         number = version(tensor)
@@ -71,15 +82,20 @@ class Undo:
             for table in (optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
                 self._actions.append(partial(_restore_table, table, dict(table)))
 
-    def _is_new(self, thing: Any) -> bool:
-        new = id(thing) not in self._met
-        self._met[id(thing)] = thing
+    def _is_new(self, thing: Any, part: str = "") -> bool:
+        new = (id(thing), part) not in self._met
+        self._met[id(thing), part] = thing
         return new
 
 
-def _numpy_random() -> Any:
-    # NumPy imports it on first use, which may be inside the loss.
-    return getattr(sys.modules.get("numpy"), "random", None)
+def saved(generator: Any) -> Callable[[], Any]:
+    """A function that puts `generator` back as it is now, as often as it is called."""
+    bits: Any = getattr(generator, "bit_generator", None)
+    if hasattr(bits, "state"):
+        return partial(setattr, bits, "state", bits.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
 
 
 def _refill(storage: torch.UntypedStorage, before: torch.UntypedStorage) -> None:
