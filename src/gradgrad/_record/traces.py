@@ -63,7 +63,7 @@ class Trace:
         ):
             yield
         if recorder.refusals:
-            raise recorder.refusals[0]
+            raise recorder.refusals[0].copy()
         if recorder.captured:
             raise Untraceable("reads a tensor that it was not given")
 

@@ -44,7 +44,7 @@ def capture(
             results = step(carries, xs, invariants)
         next_carries, ys = map_tensors(lifting.lifted, results)
     if tape.refusals:
-        raise tape.refusals[0]
+        raise tape.refusals[0].copy()
     if tape.written:
         raise Unrollable("writes to a tensor that it did not make")
     if tape.parent is None and tape.shapes.sizes.assumes_about_data():

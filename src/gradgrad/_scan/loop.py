@@ -89,7 +89,7 @@ def loop(
     except (Unrollable, Untraceable) as error:
         if traced and isinstance(error, Untraceable):
             raise
-        reason = error
+        reason = str(error)  # Its traceback would keep this frame, and the user's tensors, alive.
     else:
         plan = node.ScanCall(body, length, reverse, recompute)
         flat = node.run(plan, [*carries, *xs, *invariants, *closed_over])
@@ -117,11 +117,11 @@ def _after_a_trial(
     else:
         carries, ys = python_loop(*rest, False)
         if recompute:
-            _warn(Unrollable(f"changes `{changed}`"))
+            _warn(str(Unrollable(f"changes `{changed}`")))
     return carries, [torch.cat([y[None], more]) for y, more in zip(first, ys, strict=True)]
 
 
-def _warn(reason: Exception) -> None:
+def _warn(reason: str) -> None:
     where = user_location()
     message = f"this scan keeps the intermediates of every step, as it cannot recompute: {reason}"
     warnings.warn_explicit(message, UserWarning, where.file, where.line)

@@ -109,7 +109,7 @@ class Recorder(PlainDispatchMode):
     def refuse(self, refusal: Untraceable) -> NoReturn:
         """Raise `refusal`, and keep it in case the traced function catches it."""
         self.refusals.append(refusal)
-        raise refusal
+        raise refusal.copy()
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether `tensor` is the same on every call, and really holds its data."""

@@ -12,6 +12,10 @@ class Untraceable(DerivativeError):
         place = f" at {self.where}" if self.where.line else ""
         super().__init__(f"it {what}{place}. {cure}".rstrip())
 
+    def copy(self) -> "Untraceable":
+        """Raise a copy of one that is kept: its traceback would keep the user's tensors alive."""
+        return Untraceable(self.what, self.cure, self.where)
+
 
 def reading_data(how: str) -> Untraceable:
     return Untraceable(

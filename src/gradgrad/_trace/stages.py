@@ -26,7 +26,7 @@ def _resumed(recorder: Recorder) -> Iterator[None]:
     with torch.inference_mode(False), without_autocast(), recordable(), recorder:
         yield
     if recorder.refusals:
-        raise recorder.refusals[0]
+        raise recorder.refusals[0].copy()
     if len(recorder.captured) != captured:
         raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
     if any(held.get(memory) is not memory.ref for memory in recorder.written):
