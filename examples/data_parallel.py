@@ -11,6 +11,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# PyTorch imports this on demand, and it holds on to any process group that exists by then. The
+# group's threads would outlive `destroy_process_group`, and could abort the exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the group's threads alive at exit.
 from torch import nn
 
 import gradgrad as gg
