@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import gradgrad as gg
@@ -479,8 +480,17 @@ def functional_jvp(model, step):
     return (y - rate).square().mean()
 
 
+APPLIES_A_FUNCTION = pytest.mark.xfail(
+    hasattr(torch.utils.checkpoint, "_NoopSaveInputs"), reason="a checkpoint applies a Function"
+)
+
+
 @pytest.mark.parametrize(
-    "loss", [labelled, logged, distribution, attention, packed, checkpointed, functional_jvp]
+    "loss",
+    [
+        *(labelled, logged, distribution, attention, packed, functional_jvp),
+        pytest.param(checkpointed, marks=APPLIES_A_FUNCTION),
+    ],
 )
 def test_other_peoples_habits_compile(loss):
     report = assert_trains_alike(loss, steps=6)

@@ -110,7 +110,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES_KEPT", 0)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.13", reason="its `linear` fixes the length")
 def test_a_transformer_layer_in_blocks(small_blocks):
     layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True).double()
 

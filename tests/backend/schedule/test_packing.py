@@ -19,7 +19,8 @@ def weights_read(compiled):
     }
 
 
-@pytest.mark.parametrize(("rows", "shape"), [(1000, (256, 40)), (24, (40, 256))])
+# The rows fill whole vectors of any width, or the columns would be chosen as lanes.
+@pytest.mark.parametrize(("rows", "shape"), [(1024, (256, 40)), (32, (40, 256))])
 def test_the_columns_of_a_wide_weight_are_copied_for_enough_rows(rows, shape):
     x, weight = torch.randn(rows, 40), torch.randn(40, 256)
     compiled = Compiled(lambda x, w: (x.sin() @ w).tanh().sum(1), x, weight, dynamic=False)
