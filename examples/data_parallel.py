@@ -28,8 +28,13 @@ def main(steps):
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    torch.manual_seed(dist.get_rank())  # Each rank draws its own points.
+    train(steps, device)
+    # The model is gone by now. If it held the group last, PyTorch could hang in freeing both.
+    dist.destroy_process_group()
 
+
+def train(steps, device):
+    torch.manual_seed(dist.get_rank())  # Each rank draws its own points.
     layers = nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
     model = DistributedDataParallel(nn.Sequential(*layers).to(device))
 
@@ -52,7 +57,6 @@ def main(steps):
     if dist.get_rank() == 0:
         spread = max((other - weights).abs().max().item() for other in gathered)
         print(f"largest difference between the weights of {len(gathered)} ranks: {spread}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Processes are slow to start, so one pair runs every scenario. For each rank, to 
 """
 
 import copy
+import gc
 import json
 import os
 import sys
@@ -391,6 +392,7 @@ def main(rank, folder, *chosen):
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+    gc.collect()  # A model that outlived the group would free it with the GIL held, and could hang.
     dist.barrier()
     dist.destroy_process_group()
 

@@ -121,7 +121,7 @@ def test_a_refusal_is_kept_even_if_the_function_catches_it():
     recorder, x = Recorder(), torch.ones(())
     with recorder, pytest.raises(Untraceable) as caught:
         x.item()
-    assert recorder.refusals == [caught.value]
+    assert [*map(str, recorder.refusals)] == [str(caught.value)]
 
 
 def test_a_stand_in_that_escapes_says_so():
