@@ -7,6 +7,7 @@ import gradgrad as gg
 from tests.record.loops import Loop
 
 STEPS = 6
+QUICK = {*range(10), 35}  # In 35, only `zeros_like` leads from the loss to a custom Function.
 
 
 def eagerly(seed):
@@ -34,7 +35,7 @@ def with_a_block_around_the_loss(seed):
 
 @pytest.mark.parametrize("run", [in_a_block, with_a_compiled_loss, with_a_block_around_the_loss])
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 200))]
+    "seed", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in range(200)]
 )
 def test_a_loop_has_the_values_gradients_draws_and_effects_of_eager_mode(seed, run):
     torch.testing.assert_close(run(seed), eagerly(seed), rtol=1e-8, atol=1e-10)

@@ -28,7 +28,7 @@ def ancestors_among(slots: Sequence[Slot]) -> dict[Slot, list[Slot]]:
     above: dict[Slot, int] = {}
     for slot in sorted(reach(slots, lambda s: s.serial < first, set()), key=lambda s: s.serial):
         above[slot] = 0
-        if slot.layout is None or slot.layout.requires_grad:
+        if not _has_no_history(slot):
             for arg in slot.args:
                 above[slot] |= above.get(arg, 0) | bits.get(arg, 0)
     return {slot: [s for s in slots if above.get(slot, 0) & bits[s]] for slot in slots}
@@ -43,7 +43,14 @@ def related(value: Tensor, slot: Slot, ancestors: dict[Slot, Tensor]) -> Tensor:
         if source.op is None and source.layout.requires_grad
     }
     history = _History(recording, slot, ancestors, sources)
-    return _Related.apply(history, value, *map(source_of, sources.values()), *ancestors.values())
+    # Autograd calls each node that an edge leads to, so a `detach` must cut the edge here too.
+    reached = {arg for call in reach([slot], _has_no_history, set()) for arg in call.args}
+    edges = [source_of(s) if s in reached else source_of(s).detach() for s in sources.values()]
+    return _Related.apply(history, value, *edges, *ancestors.values())
+
+
+def _has_no_history(slot: Slot) -> bool:
+    return slot.layout is not None and not slot.layout.requires_grad
 
 
 class _History:
