@@ -273,3 +273,12 @@ def test_a_weight_that_reverse_mode_gives_no_gradient_gets_none():
     net = Waves()
     gg.compile(loss_of(laplacian_in_a_loop, net), strict=True)(points()).backward()
     assert net.outer.bias.grad is None
+
+
+@pytest.mark.parametrize("drop", [lambda v: 0 * v, lambda v: v[:, 1:1]], ids=["zero", "empty"])
+def test_the_weights_behind_a_dropped_derivative_get_zeros(drop):
+    """An optimizer passes over a weight whose gradient is None, momentum and decay included."""
+    net, x = Waves(), torch.randn(6, 3, dtype=torch.float64, requires_grad=True)
+    gg.compile(lambda x: drop(d(d(net(x)[:, 0], x)[:, 2], x)).sin().sum())(x).backward()
+    for weight in (net.inner.weight, net.inner.bias, net.outer.weight):
+        torch.testing.assert_close(weight.grad, torch.zeros_like(weight))

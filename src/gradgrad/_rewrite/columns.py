@@ -131,10 +131,18 @@ class Follower:
             raise _Lost
         arguments = map_values(self._columns, schema_arguments(node.op, node.args, node.kwargs))
         found = rule(results[0].shape, *arguments)
-        for value, forms in zip(results, found if type(found) is list else [found], strict=True):
-            forms = np.asarray(forms, dtype=object)
+        arrays = [np.asarray(a, dtype=object) for a in (found if type(found) is list else [found])]
+        # After `0 * derivative`, reverse mode still gives the field's weights zeros, and not None.
+        if _fields(self._known[value].forms for value in known) - _fields(arrays):
+            raise _Lost
+        for value, forms in zip(results, arrays, strict=True):
             assert forms.ndim == len(value.shape)
             self._known[value] = Columns(forms, value.shape, max(rows, default=0))
+
+
+def _fields(arrays: Iterable[Any]) -> set[int]:
+    sums = (terms for forms in arrays for form in forms.flat for terms in form.sums())
+    return {derivative.field for terms in sums for derivative, _ in terms}
 
 
 def _aligned(shape: tuple[Size, ...], operand: Any) -> Any:
