@@ -5,6 +5,7 @@ import torch
 
 import gradgrad as gg
 from gradgrad._diagnose.differences import Curve
+from gradgrad.errors import NotDifferentiableError
 from tests.twins.opdb import LAYERS, OPERATORS, layer_cases, operator_cases
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
@@ -17,13 +18,13 @@ KNOWN_GAPS = {
 }
 
 
+TIED = pytest.mark.xfail(raises=NotDifferentiableError, reason="a sample's singular values tie")
+MARKS = {name: pytest.mark.xfail(reason=reason) for name, reason in KNOWN_GAPS.items()}
+MARKS |= dict.fromkeys(["linalg.lstsq", "linalg.norm.subgradients_at_zero"], TIED)
+
+
 def marked(names):
-    return [
-        pytest.param(
-            name, marks=pytest.mark.xfail(name in KNOWN_GAPS, reason=KNOWN_GAPS.get(name, ""))
-        )
-        for name in names
-    ]
+    return [pytest.param(name, marks=MARKS.get(name, ())) for name in names]
 
 
 def derivatives(curve, at, order):

@@ -12,7 +12,7 @@ from tests.twins.sweep import outcome
 # All that is not right, with its outcome. docs/limits.md gives the reasons.
 LISTED = {
     **dict.fromkeys(["bfloat16", "half", "float", "cfloat", "chalf"], "no oracle"),
-    "linalg.norm.subgradients_at_zero": "no oracle",
+    "linalg.norm.subgradients_at_zero": "raises",
     "as_strided.partial_views": "raises",
     **dict.fromkeys(["normal", "normal.number_mean"], "wrong"),
     **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], "raises"),
@@ -98,6 +98,7 @@ def check_compiled(name):
 RUN_EAGERLY = {
     *("nn.functional.ctc_loss", "_segment_reduce.lengths", "_segment_reduce.offsets"),
     *("combinations", "index_reduce.prod", "scatter_reduce.prod", "linalg.lstsq"),
+    "as_strided_scatter",  # Of an input, whose place in its storage a recording does not keep.
 }
 
 
