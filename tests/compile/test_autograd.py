@@ -285,3 +285,37 @@ def test_a_scaler_lifts_small_float16_gradients():
         value = loss(x)
     scaler.scale(value).backward()
     torch.testing.assert_close(model.bias.grad / 2**24, torch.tensor([6e-9]), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize(
+    "shaped",
+    [
+        lambda a, b: a + torch.zeros_like(b),
+        lambda a, b: a * b.detach(),
+        lambda a, b: a.type_as(b),
+        pytest.param(
+            lambda a, b: a[:1].expand_as(b), marks=pytest.mark.xfail(reason="`b` gets an edge")
+        ),
+    ],
+    ids=["zeros_like", "detach", "type_as", "expand_as"],
+)
+def test_a_function_that_no_gradient_reaches_is_not_called(shaped):
+    calls = []
+
+    class Logged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            calls.append(g)
+            return g * 2
+
+    def losses(x, y):
+        fit = shaped(x.sin(), Logged.apply(y)).square().sum()
+        return fit, fit + x.sum()
+
+    x, y = points().requires_grad_(), points().requires_grad_()
+    gg.compile(losses)(x, y)[1].backward()
+    assert x.grad is not None and y.grad is None and not calls
