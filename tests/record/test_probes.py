@@ -9,10 +9,6 @@ import torch
 import gradgrad as gg
 
 
-def shape_from_data(x):
-    return torch.nn.utils.rnn.pack_padded_sequence(x, torch.tensor([3, 2, 2, 1, 1]))
-
-
 def read_in_a_scan(x):
     return gg.scan(lambda h, row: (h + row * float(row.sum()), None), x[0], x)
 
@@ -27,7 +23,8 @@ def derivative_in_a_scan(x):
 
 
 def lengths_in_a_layer(x):
-    return torch.nn.RNN(1, 2)(shape_from_data(x[..., None]))
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x[..., None], torch.tensor([3, 2, 2, 1, 1]))
+    return torch.nn.RNN(1, 2)(packed)
 
 
 @pytest.mark.parametrize("work", [lengths_in_a_layer, read_in_a_scan, derivative_in_a_scan])
