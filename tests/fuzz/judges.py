@@ -27,6 +27,8 @@ from tests.fuzz.programs import (
 from tests.oracles import slope
 
 ROWS = [2, 3, 4, 7, 16, 17, 33, 67, 259]
+# The programs' terms are near 1. Where they cancel, their rounding is all that is left.
+SMALLEST_SCALE = 1e-3
 # Random code does hold such things, and `check` is right to point them out.
 MATTERS_OF_INTENT = ("broadcast", "vanishing_derivative", "rows_coupled")
 
@@ -59,7 +61,7 @@ def distance(got, want):
     assert got.shape == want.shape
     got, want = got[want.isfinite()], want[want.isfinite()]
     gaps = (got - want).abs().nan_to_num(torch.inf)
-    return (gaps.max() / (1 + want.abs().max())).item() if want.numel() else 0.0
+    return (gaps.max() / (SMALLEST_SCALE + want.abs().max())).item() if want.numel() else 0.0
 
 
 def in_layout(x, layout):

@@ -10,7 +10,7 @@ STEP = 1e-4
 
 def assert_near(got, expected, tolerance=1e-6):
     assert got.shape == expected.shape
-    scale = max(float(expected.detach().abs().max()), 1.0) if expected.numel() else 1.0
+    scale = float(expected.detach().abs().max()) if expected.numel() else 0.0
     torch.testing.assert_close(got, expected, rtol=0, atol=tolerance * scale)
 
 

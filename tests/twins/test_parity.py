@@ -48,15 +48,11 @@ def gradients(outputs, arguments):
     return [gradient.to_dense() for gradient in found]
 
 
-def assert_close(found, expected, tolerance, sample):
+def assert_close(found, expected, tolerance, sample, noise=0.0):
     for a, b in zip(found, expected, strict=True):
-        scale = (
-            max(1.0, float(b.detach().cdouble().abs().nan_to_num(0, 0, 0).max()))
-            if b.numel()
-            else 1.0
-        )
+        scale = float(b.detach().cdouble().abs().nan_to_num(0, 0, 0).max()) if b.numel() else 0.0
         torch.testing.assert_close(
-            a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True,
+            a, b, rtol=tolerance, atol=tolerance * scale + noise, equal_nan=True,
             msg=lambda message: f"{message}\n{sample.summary()}",
         )  # fmt: skip
 
@@ -98,7 +94,8 @@ def check_parity(name, setting, count):
         if dtype == torch.float64 and not any(word in name for word in MENDED_AT_FIRST_ORDER):
             ours, theirs = gradients(*found), gradients(*expected)
             ours = [a.where(b.isfinite(), b) for a, b in zip(ours, theirs, strict=True)]
-            assert_close(ours, theirs, 1e-7, sample)
+            # Where terms cancel, as in the norm of one number, only their rounding is left.
+            assert_close(ours, theirs, 1e-7, sample, noise=1e-13)
 
 
 @pytest.mark.parametrize("name", TWINNED)
