@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from gradgrad import _twins, errors, losses, optim  # noqa: F401
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.registry import register
-from gradgrad._autodiff.stop_gradient import stop_gradient
 from gradgrad._compile.compile import compile
 from gradgrad._compile.compiling import compiling
 from gradgrad._operators import gradients as _gradients
@@ -17,6 +16,7 @@ from gradgrad._operators.partials import partials as _partials
 from gradgrad._optim.jacobian import weight_jacobian
 from gradgrad._parallel import wrappers as _wrappers  # noqa: F401
 from gradgrad._record import operators as _recorded
+from gradgrad._record.operators import recorded_stop_gradient as stop_gradient
 from gradgrad._record.scans import recorded_scan as scan
 
 # Inside a recording, each operator is one noted call.

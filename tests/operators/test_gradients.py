@@ -222,6 +222,13 @@ class TestRerooting:
             lambda x: (torch.ones(3) + x.detach()).requires_grad_(),
             lambda x: torch.no_grad()(lambda: x + 1)().requires_grad_(),
             lambda x: setattr(x.detach(), "requires_grad", True),
+            lambda x: torch.detach(input=x).requires_grad_(),
+            lambda x: x.clone().detach_().requires_grad_(),
+            lambda x: torch.ones(1).new_tensor(x).requires_grad_(),
+            lambda x: torch.cat([torch.ones_like(x), x.detach()]).requires_grad_(),
+            lambda x: x.detach().unbind()[0].requires_grad_(),
+            lambda x: torch.mul(2, x.detach()).requires_grad_(),
+            lambda x: torch.no_grad()(lambda: torch.ones(3) + x)().requires_grad_(),
         ],
     )
     @pytest.mark.parametrize("batched", [lambda f: f, torch.vmap], ids=["plain", "vmap"])
@@ -235,6 +242,15 @@ class TestRerooting:
             with pytest.raises(DerivativeError, match="re-roots"):
                 gg.grad(lambda x, wrap=wrap: wrap(x.data).sum())(points(3))
 
+    def test_a_leaf_that_is_filled_with_the_argument_is_refused(self):
+        def f(x):
+            leaf = torch.empty(3)
+            leaf[:] = x.detach()
+            return leaf.requires_grad_().sum()
+
+        with pytest.raises(DerivativeError, match="re-roots"):
+            gg.grad(f)(points(3))
+
     def test_what_hides_nothing_is_allowed(self):
         x, other = points(3), points(3).requires_grad_()
 
@@ -245,6 +261,8 @@ class TestRerooting:
             torch.zeros_like(x.detach()).requires_grad_()
             gg.stop_gradient(x).requires_grad_().sum()
             torch.zeros(3).type_as(x.detach()).requires_grad_()
+            x.detach().new_tensor([1.0]).requires_grad_()
+            torch.zeros(3)[x.detach().argsort()].requires_grad_()
             return (x * gg.grad(lambda y: y.sin().sum())(x.detach())).sum()
 
         assert_close(gg.grad(f)(x), x.cos())

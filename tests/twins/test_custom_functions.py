@@ -158,6 +158,14 @@ def _saving_relu(ctx, x):
     return x.relu()
 
 
+def sine_saving_cosine_of(copied):
+    def forward(ctx, x):
+        ctx.slope = copied(x).cos()
+        return x.sin()
+
+    return old_style("Sine", forward, lambda ctx, g: g * ctx.slope)
+
+
 Relu = old_style("Relu", _saving_relu, _masked_by_a_detached_input)
 
 SOUND = {
@@ -172,6 +180,8 @@ SOUND = {
     "random mask": lambda x: Dropout.apply(x).sin(),
     "several outputs": lambda x: TwoOutputs.apply(x, x.cos(), 1.5),
     "detaches for a mask": lambda x: Relu.apply(x),
+    "saves from new_tensor": sine_saving_cosine_of(lambda x: x.new_tensor(x)).apply,
+    "saves from a keyword": sine_saving_cosine_of(lambda x: torch.detach(input=x)).apply,
 }
 
 
@@ -234,6 +244,7 @@ UNSOUND = {
     "once_differentiable": OnceSine,
     "once_differentiable, new style": NewOnceSine,
     "detach": sine(lambda ctx, g: g * ctx.saved_tensors[0].detach().cos()),
+    "detach_": sine(lambda ctx, g: g * ctx.saved_tensors[0].clone().detach_().cos()),
     "data": sine(lambda ctx, g: g * ctx.saved_tensors[0].data.cos()),
     "item": sine(lambda ctx, g: g * math.cos(ctx.saved_tensors[0].item())),
     "no_grad": sine(_under_no_grad),
@@ -243,6 +254,9 @@ UNSOUND = {
     "extension": sine(_like_an_extension),
     "saves an array": old_style(
         "Sine", _saving_an_array, lambda ctx, g: g * torch.as_tensor(ctx.slope)
+    ),
+    "saves from asarray": sine_saving_cosine_of(
+        lambda x: torch.asarray(x, copy=True, requires_grad=False)
     ),
     "saves in place": old_style("Sine", _saving_in_place, lambda ctx, g: g * ctx.slope),
 }

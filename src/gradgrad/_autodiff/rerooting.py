@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.calls import DIFFERENTIATES, detached_by, name_of, values_read
 from gradgrad._effects.walk import leaf_of, nodes_below, upstream
 from gradgrad._ir.location import Location, is_user_file, user_location
+from gradgrad._torch.dispatch import operands
 from gradgrad._torch.functorch import inside_custom_function, shares_memory
 from gradgrad._torch.pytree import tensors_in
 from gradgrad.errors import DerivativeError
 
 Result = TypeVar("Result")
 
-_PASSES = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
-_CUTS = frozenset({Tensor.detach, torch.detach, Tensor.data.__get__, torch.tensor})  # type: ignore[attr-defined]
 _SETS_FLAG = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
 _RELAYS = frozenset({"__torch_function__", "handle_torch_function"})
 
@@ -74,44 +74,43 @@ class RefuseRerooting(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self._suspects and func in _PASSES:
+        if self._suspects and func in DIFFERENTIATES:
             self._refuse_reaching(args[0])
-        if not args or not isinstance(args[0], Tensor):
-            return func(*args, **kwargs)
-        x = args[0]
-        if self._suspects and func is Tensor.register_hook and x.grad_fn is not None:
+        name, x = name_of(func), args[0] if args and isinstance(args[0], Tensor) else None
+        if x is not None and self._suspects and func is Tensor.register_hook and x.grad_fn:
             self._hooked.add(x.grad_fn)
             return func(x, _standing_in(args[1], self._reached(x, through_hooks=True)))
-        if func in _SETS_FLAG and (args[1] if args[1:] else kwargs.get("requires_grad", True)):
+        if x is not None and func in _SETS_FLAG and _turns_on(args, kwargs):
             if x.requires_grad:
                 # PyTorch refuses `x.requires_grad = True` on what is not a leaf, even if it holds.
                 return x if func is Tensor.requires_grad_ else None
             if _called_by_user():
                 self._refuse(self._origin(x), x)
             self._innocent[id(x)] = x
-        origin = self._follow(func, args) if self._cut else None
-        if (func in _CUTS or not torch.is_grad_enabled()) and x.requires_grad and _called_by_user():
-            origin = x
+        origin = self._follow(x, values_read(name, args, kwargs)) if self._cut else None
+        detached = detached_by(name, args, kwargs)
+        if detached is not None or not torch.is_grad_enabled():
+            cut = next((y for y in values_read(name, args, kwargs) if y.requires_grad), None)
+            if cut is not None and _called_by_user():
+                origin = cut.clone() if name == "detach_" else cut  # That call erases its history.
         result = func(*args, **kwargs)
-        if origin is not None and isinstance(result, Tensor) and _reads_values(func):
-            if func is torch.tensor and result.requires_grad:
-                self._refuse(origin, result)
-            if not result.requires_grad:
-                self._cut[id(result)] = weakref.ref(result), origin
+        if origin is not None and func not in DIFFERENTIATES:
+            for y in operands([x if name == "__setitem__" else result]):
+                if detached is not None and y.requires_grad:
+                    self._refuse(origin, y)
+                if not y.requires_grad and (y.is_floating_point() or y.is_complex()):
+                    self._cut[id(y)] = weakref.ref(y), origin
         return result
 
-    def _follow(self, func: Callable[..., Any], args: tuple[Any, ...]) -> Tensor | None:
-        """The origin of the first argument that was cut off, if `func` passes its values on."""
-        x = args[0]
-        if x.requires_grad and x.is_leaf and id(x) not in self._innocent:
+    def _follow(self, x: Tensor | None, read: Sequence[Tensor]) -> Tensor | None:
+        """The origin of the first of `read` that was cut off. `x` is the call's first argument."""
+        if x is not None and x.requires_grad and x.is_leaf and id(x) not in self._innocent:
             # No mode sees `Variable(x.data, requires_grad=True)` or `nn.Parameter(x.detach())`.
             self._innocent[id(x)] = x
             for _, origin in list(self._cut.values()):
                 if origin is not x and shares_memory(x, origin):
                     self._refuse(origin, x)
-        sources = args[:1] if _takes_form_from_second(func) else args
-        origins = (self._origin(x) for x in sources if isinstance(x, Tensor))
-        return next((origin for origin in origins if origin is not None), None)
+        return next((origin for origin in map(self._origin, read) if origin is not None), None)
 
     def _origin(self, x: Tensor) -> Tensor | None:
         cut = self._cut.get(id(x))
@@ -172,14 +171,8 @@ def _standing_in(hook: Callable[[Tensor], Any], leaf: Location | None) -> Callab
     return checked
 
 
-def _reads_values(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    return not name.endswith("_like") and not name.startswith("new")
-
-
-def _takes_form_from_second(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    return name == "to" or name.endswith("_as")
+def _turns_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return args[1] if args[1:] else kwargs.get("requires_grad", True)
 
 
 def _called_by_user() -> bool:

@@ -11,26 +11,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._effects.calls import FORM_ONLY, STEPWISE, detached_by, name_of, values_read
 from gradgrad._effects.writes import is_in_place
 from gradgrad._torch.functions import base_of
 from gradgrad._torch.functorch import live_layers, transforms_active
 from gradgrad._torch.interception import function_modes, in_forward_mode
 from gradgrad._torch.pytree import map_tensors, tensors_in
 
-_DETACHES = {"detach", "detach_", "data", "tensor"}
 _ESCAPES = {
     *("numpy", "item", "tolist", "data_ptr", "untyped_storage", "requires_grad_"),
     *("__array__", "__float__", "__complex__", "__dlpack__", "__cuda_array_interface__"),
 }
-STEPWISE = frozenset(
-    {"sign", "sgn", "floor", "ceil", "round", "trunc", "fix", "heaviside", "bernoulli"}
-)
 # Their results have a derivative of zero, so nothing is lost by cutting their arguments.
-_FLAT = {
-    *STEPWISE,
-    *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "empty_like"),
-    *("new_zeros", "new_ones", "new_full", "new_empty"),
-}
+_FLAT = STEPWISE | FORM_ONLY
 # Running these again would draw other numbers, or update their statistics twice.
 _UNREPEATABLE = {
     *("normal", "poisson", "rrelu", "gumbel_softmax", "batch_norm", "instance_norm", "apply"),
@@ -48,6 +41,10 @@ class TapeEntry(NamedTuple):
     written: list[Tensor]
     recorded: bool
     """Whether autograd followed the step, if it had to."""
+
+    @property
+    def detached(self) -> Tensor | None:
+        return detached_by(self.name, *self.arguments)
 
     @property
     def is_flat(self) -> bool:
@@ -83,17 +80,17 @@ class MethodTape(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        # `detach_` erases the history that it cuts off, so the tape gets a copy which has it.
+        erases = name_of(func) == "detach_" and _tracked(args)
+        noted = (args[0].clone(),) if erases else args
         # A `backward` that is never differentiated may call `numpy` on what requires grad.
         result = func(*((args[0].detach(), *args[1:]) if func is Tensor.numpy else args), **kwargs)
         if not self.paused:
-            self.add(func, args, kwargs, result)
+            self.add(func, noted, kwargs, result)
         return result
 
     def add(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            sets, name = name == "__set__", getattr(func.__self__, "__name__", "")
-            name += "_" * sets
+        name = name_of(func).replace("=", "_")
         in_place = is_in_place(name)
         written = tensors_in(args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out"))
         results = _inexact((result, written))
@@ -169,7 +166,7 @@ def cut_off(
     cuts: list[Tensor] = []
     escaped = False
     for step in tape.steps:
-        leaves = step.name in _DETACHES or step.name in _ESCAPES or not step.recorded
+        leaves = step.detached is not None or step.name in _ESCAPES or not step.recorded
         cut = varying(step.reads) if leaves and not step.is_flat else []
         cuts += cut
         escaped |= step.name in _ESCAPES and bool(cut or lost.among(step.reads))
@@ -252,7 +249,11 @@ class Recomputation:
         if step.name in _UNREPEATABLE or "dropout" in step.name:
             raise LostError
         args, kwargs = map_tensors(lambda t: self.live(t, index), step.arguments)
-        again = args[0].clone() if step.name in _DETACHES else step.func(*args, **kwargs)
-        for old, new in zip(step.results, _inexact(again), strict=False):
-            self._live.setdefault(id(old), new.to(old.dtype))
+        detached = detached_by(step.name, args, kwargs)
+        again = _inexact(step.func(*args, **kwargs) if detached is None else detached.clone())
+        read = values_read(step.name, args, kwargs)
+        if torch.is_grad_enabled() and _tracked(read) and not _tracked(again):
+            raise LostError  # The call cuts the graph in some other way.
+        for old, new in zip(step.results, again, strict=False):
+            self._live.setdefault(id(old), new.to(old.device, old.dtype))
         return self._live[id(tensor)]

@@ -5,26 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._torch.dispatch_modes import PlainDispatchMode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-# These hand a tensor's data to Python, and no dispatch mode sees them. Each has words for an error.
-READS_DATA = {
-    Tensor.tolist: ".tolist()",
-    Tensor.numpy: ".numpy()",
-    Tensor.__array__: "as a NumPy array",
-    Tensor.__repr__: "to show it",
-    Tensor.__format__: "to show it",
-    Tensor.__reduce_ex__: "to save it",
-    Tensor.__deepcopy__: "to copy it",
-    Tensor.__dlpack__: "to share it",
-    Tensor.data_ptr: ".data_ptr()",
-}
 
 
 class _Hooks:

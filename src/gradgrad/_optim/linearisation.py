@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back, zeros_for_none
+from gradgrad._effects.calls import BACKWARD
 from gradgrad._effects.watchers import Watcher
 from gradgrad._ir.location import user_location
 from gradgrad._optim.memory import block_rows
@@ -39,7 +40,7 @@ class Linearisation(Protocol):
 
 def _refuse_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Catches the closure of another optimizer, whose loss would pass for a single residual."""
-    if func is Tensor.backward or func is torch.autograd.backward:
+    if func in BACKWARD:
         raise TypeError(
             f"{user_location()}: the residuals call backward(). Return the tensors that should "
             "be zero, before they are squared; or pass this closure to gg.optim.Broyden."

@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from gradgrad._effects.watchers import READS_DATA, Watcher
+from gradgrad._effects.calls import READS_DATA
+from gradgrad._effects.watchers import Watcher
 from gradgrad._effects.writes import changed_by
 from gradgrad._ir.graph import Graph, Value
 from gradgrad._torch.dispatch import has_memory, only_views, operands
@@ -27,8 +28,8 @@ from gradgrad._trace.recorder import Recorder
 
 aten = torch.ops.aten
 
-# These take only a shape from their tensor.
-_SHAPED_LIKE = {aten.empty_like, aten.new_empty, aten.rand_like, aten.randn_like}
+# Their results are data: noise, or memory that is yet to be filled.
+_DATA_LIKE = {aten.empty_like, aten.new_empty, aten.rand_like, aten.randn_like}
 INDEXING = {
     *(aten.index, aten.index_put, aten.index_put_, aten.index_select, aten.index_add),
     *(aten.index_add_, aten.gather, aten.scatter_add, aten.scatter_add_),
@@ -124,7 +125,7 @@ class Shadow(PlainDispatchMode):
     def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
         """Record `op`. Gives what is left to do once its real result is known."""
         about, written = schema(op), changed_by(op, args, kwargs)[0]
-        if op.overloadpacket in _SHAPED_LIKE:
+        if op.overloadpacket in _DATA_LIKE:
             return None
         if not any(map(self.varies, operands((*args, *kwargs.values())))):
             return self._before_constant(op, args, kwargs, written)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from gradgrad._effects.calls import FORM_ONLY, name_of
 from gradgrad._ir.graph import Graph, Node, Value, map_values
 from gradgrad._optim.shadow import INDEXING
 
@@ -35,7 +36,6 @@ _ELEMENTWISE = {aten._to_copy, aten.copy, aten.masked_fill, aten.where} | {
 }
 # These mix the numbers along the axes that their argument at this position names.
 _ALONG = {aten._softmax_backward_data: 2, aten._log_softmax_backward_data: 2, aten.cumsum: 1}
-_SHAPE_ONLY = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones}
 
 
 class Mixing(Exception):
@@ -74,7 +74,7 @@ def find_sparsity(graph: Graph, seed: Value, labellings: Sequence[Tensor]) -> Sp
 
     for node in graph.nodes:
         reads = node.reads()
-        if getattr(node.op, "overloadpacket", None) in _SHAPE_ONLY:
+        if name_of(getattr(node.op, "overloadpacket", node.op)) in FORM_ONLY:
             pass
         elif not summed.isdisjoint(reads):
             for value in reads:

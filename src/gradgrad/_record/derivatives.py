@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradgrad._effects.walk import nodes_below
@@ -148,4 +147,3 @@ def _following(
 
 
 _saves = attrgetter("op.saves")
-BACKWARD = (Tensor.backward, torch.autograd.backward)

@@ -13,7 +13,8 @@ from gradgrad._autodiff.composites import opened
 from gradgrad._autodiff.mode import TwinMode, expand
 from gradgrad._autodiff.registry import TWINS, registry_version
 from gradgrad._autodiff.scope import scope
-from gradgrad._record.derivatives import BACKWARD, HISTORY
+from gradgrad._effects.calls import BACKWARD, DIFFERENTIATES, name_of, values_among
+from gradgrad._record.derivatives import HISTORY
 from gradgrad._record.placeholders import (
     DESCRIBES,
     HANDLES,
@@ -26,10 +27,12 @@ from gradgrad._record.placeholders import (
 )
 from gradgrad._record.recording import next_serial
 from gradgrad._record.repeats import REPEATS, learn, note_again
+from gradgrad._record.rerooting import sources
 from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule, spellings
 from gradgrad._record.session import CannotWait, NeedsValues, Session
 from gradgrad._record.templates import LITERALS, Constant, Parts
 from gradgrad._torch import kernels, placeholders
+from gradgrad._torch.dispatch import operands
 from gradgrad._torch.functions import base_of
 from gradgrad._torch.interception import (
     ATEN_TYPES,
@@ -58,7 +61,6 @@ _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
 )
-_ALWAYS = frozenset({*BACKWARD, torch.autograd.grad})
 # Their twins read the lengths, and then make calls whose shapes are known.
 _PACKING = (kernels.pack_padded, kernels.pad_packed)
 _PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -117,7 +119,7 @@ class RecordingMode(TwinMode):
                 )
             if result is not NotImplemented:
                 return result
-        waits, plain = func in _ALWAYS, True
+        waits, plain = func in DIFFERENTIATES, True
         for tensor in parts.tensors:
             plain = plain and type(tensor) in _PLAIN
             waits = waits or id(tensor) in HANDLES
@@ -147,7 +149,9 @@ class RecordingMode(TwinMode):
             ):
                 result = _as(result, kind, parts.tensors)
             elif parts.foreign or not may_wait:
-                raise CannotWait(Untraceable(f"calls {_name(func)}, which has to run at once"))
+                raise CannotWait(
+                    Untraceable(f"calls {name_of(func).rstrip('=')}, which has to run at once")
+                )
             else:
                 _check_dense(parts.tensors)
                 result = session.note(func, parts, kind)
@@ -159,14 +163,20 @@ class RecordingMode(TwinMode):
             reason = None
         except CannotWait as stop:
             reason = stop.reason
+        name, origins = name_of(func), sources(parts.tensors) if session.nestings else []
         if reason is None:
             session.real_calls += 1
             session.before_write(parts.tensors)
-            return read(lambda *a, **k: self._eagerly(func, (), a, k), args, kwargs)
-        uncompiled = _may_wait(func) and func not in RULES
-        uncompiled |= reason.what == HISTORY and not session.exposures
-        with interrupted(session, parts.tensors, reason, uncompiled) as watch:
-            return watch(self._at_once(func, types, args, kwargs, parts))
+            result = read(lambda *a, **k: self._eagerly(func, (), a, k), args, kwargs)
+        else:
+            uncompiled = _may_wait(func) and func not in RULES
+            uncompiled |= reason.what == HISTORY and not session.exposures
+            with interrupted(session, parts.tensors, reason, uncompiled) as watch:
+                result = watch(self._at_once(func, types, args, kwargs, parts))
+        for nesting in session.nestings:
+            made = operands([args[0] if name == "__setitem__" else result])
+            nesting.leaves.derive(made, values_among(name, origins))
+        return result
 
     def waits_for(self, func: Any, tensors: Sequence[Tensor]) -> bool:
         """For a call that no mode sees: whether it is worth noting."""
@@ -322,11 +332,6 @@ def _only_reads(func: Any) -> bool:
     return type(func) is not FunctionType and not _may_write(func)
 
 
-def _name(func: Any) -> str:
-    name = getattr(func, "__name__", type(func).__name__)
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name
-
-
 @lru_cache(4096)
 def _route(func: Any, _version: int) -> tuple[Rule | None, Callable[..., Any] | None, bool]:
     rule = RULES.get(func)
@@ -355,7 +360,7 @@ def _may_wait(func: Any) -> bool:
     if type(func) is FunctionType:
         return func.__module__ in _PURE_MODULES
     if getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
-        return func.__name__ == "__get__" and _name(func) in _VIEW_ATTRIBUTES
+        return func.__name__ == "__get__" and name_of(func) in _VIEW_ATTRIBUTES
     home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
     return home.partition(".")[0] == "torch"
 

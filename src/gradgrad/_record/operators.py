@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgrad._autodiff.scope import eagerly
+from gradgrad._autodiff.stop_gradient import Tree, stop_gradient
 from gradgrad._losses.adversarial import adversarial
 from gradgrad._operators.closures import kept, with_parameters
 from gradgrad._operators.products import vjp
@@ -22,10 +23,11 @@ from gradgrad._record.nested import (
     record_or_run,
     tracked_copy,
 )
+from gradgrad._record.rerooting import sources
 from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch import transforms
-from gradgrad._torch.pytree import split_tensors
+from gradgrad._torch.pytree import split_tensors, tensors_in
 from gradgrad._trace.refusal import Untraceable
 
 Options = ParamSpec("Options")
@@ -37,6 +39,7 @@ def _captured(
     f: Callable[..., Any],
     args: Sequence[Any],
     bind: Callable[[int, Tensor], Tensor] | None = None,
+    targets: Sequence[Tensor] = (),
 ) -> Closure:
     """`f` on placeholders for `args`. Without `bind`, they are what reverse mode would pass."""
     parts = Parts(args)
@@ -48,7 +51,17 @@ def _captured(
             for index, x in enumerate(parts.tensors)
         ]
         arguments = filled(parts.template, given, parts.numbers)
-        return capture(mode, lambda: f(*arguments), given, exact=bind is None)
+        captured = capture(mode, lambda: f(*arguments), given, exact=bind is None)
+    if bind is None:
+        _stop_at_new_leaves(captured, targets)
+    return captured
+
+
+def _stop_at_new_leaves(captured: Closure, targets: Sequence[Tensor]) -> None:
+    """The operator differentiates by the function's arguments, or by `targets`."""
+    if captured.nesting.leaves.reach([*captured.nesting.arguments, *sources(targets)]):
+        cure = "If a constant is meant, use gg.stop_gradient in place of .detach()."
+        raise CannotWait(Untraceable("makes a new leaf of an operator's argument", cure))
 
 
 def _chosen(f: Any, args: Sequence[Any], kwargs: Any, argnums: Any) -> tuple[Any, list[Any], Any]:
@@ -122,7 +135,7 @@ class Differentiated:
         f, chosen, renumbered = _chosen(self._f, args, kwargs, argnums)
         if name in ("grad", "value_and_grad") and not targets:
             positional, options["argnums"] = (), renumbered
-        captured = _captured(mode, f, chosen)
+        captured = _captured(mode, f, chosen, targets=targets)
         operands = Constant(self._factory), *_frozen((positional, options)), chosen
         return note_with_body(mode, _call_factory, captured, operands, targets)
 
@@ -242,6 +255,18 @@ def recorded_vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) ->
 _public(recorded_vjp, "gradgrad")
 
 
+@wraps(stop_gradient)
+def recorded_stop_gradient(tree: Tree) -> Tree:
+    constants = stop_gradient(tree)
+    if (mode := recording_mode()) is not None:
+        for nesting in mode.session.nestings:
+            nesting.leaves.derive(tensors_in(constants), ())
+    return constants
+
+
+_public(recorded_stop_gradient, "gradgrad")
+
+
 class _Site(nn.Identity):
     """Stands for the module whose outputs the adversary moves."""
 
@@ -270,6 +295,7 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
             mode.session.obstruct(Untraceable("calls `at` where it cannot be recorded"))
             return output
         tensors[first] = bound(mode, _through_site, tensors[first])
+        outputs.append(tensors[first])
         return rebuild(tensors)
 
     def record() -> Any:
@@ -282,9 +308,11 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
                 with at.register_forward_hook(mark):
                     captured = capture(mode, loss, [], exact=False, may_write=True)
         moved = at if isinstance(at, Tensor) else None
+        _stop_at_new_leaves(captured, outputs if moved is None else [moved])
         operands = moved, {"epsilon": epsilon}, *_frozen(options)
         return note_with_body(mode, _attack, captured, operands)
 
+    outputs: list[Tensor] = []
     depth, tensors = len(mode.session.nestings) + 1, Parts([at]).tensors
     run = lambda: adversarial(loss, at, epsilon, **options)  # noqa: E731
     return record_or_run(mode, loss, tensors, record, run)

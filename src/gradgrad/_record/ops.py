@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradgrad._effects.calls import name_of
 from gradgrad._ir.location import user_location
 from gradgrad._record.layouts import Form, Layout
 from gradgrad._record.scalars import WITH_TENSORS, Scalar, scalar_for
@@ -79,8 +80,7 @@ class Function(NotedOp):
         forms: tuple[Form, ...],
         scalars: tuple[Scalar, ...] | None,
     ) -> None:
-        name = getattr(func, "__name__", type(func).__name__)
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        name = name_of(func)
         self._with_tensors = WITH_TENSORS.get(name.strip("_")) if scalars is None else None
         if scalars is None:
             count = sum(token is INT or token is FLOAT for token in template)

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradgrad._effects.calls import BACKWARD
 from gradgrad._record import derivatives
-from gradgrad._record.callers import only_tests_for_none
+from gradgrad._record.callers import is_users_call, only_tests_for_none
 from gradgrad._record.placeholders import (
     HANDLES,
     READS,
@@ -30,7 +31,7 @@ Rule = Callable[[Session, Any, Any, dict[str, Any]], Any]
 
 RULES: dict[Any, Rule] = {
     torch.autograd.grad: derivatives.grad,
-    **dict.fromkeys(derivatives.BACKWARD, derivatives.backward),
+    **dict.fromkeys(BACKWARD, derivatives.backward),
     **dict.fromkeys(READS, lambda session, func, args, kwargs: read(func, args, kwargs)),
 }
 
@@ -127,6 +128,9 @@ def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str,
         if wanted is True and x.requires_grad:
             return result
     session.slots([x])
+    if session.nestings and wanted is True and is_users_call():
+        for nesting in session.nestings:
+            nesting.leaves.add(x)
     handle = HANDLES.get(id(x))
     source = handle.memory.source if handle and handle.memory else None
     # The leaf can stay inside the program, where nothing needs its gradient, if it is soon dropped.
@@ -246,7 +250,8 @@ _rule(*spellings(_MEMORY))(_needs_the_real_tensor("needs a result's own memory o
 
 @_rule(_attribute("data"), Tensor.detach, torch.detach)
 def _detach(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if id(args[0]) in HANDLES or ((session.notes_all or session.nestings) and func is not _DATA):
+    x = args[0] if args else kwargs["input"]
+    if id(x) in HANDLES or ((session.notes_all or session.nestings) and func is not _DATA):
         return NotImplemented
     raise CannotWait(Untraceable("detaches a real tensor"))
 

@@ -25,6 +25,7 @@ from gradgrad._record.placeholders import (
     value_of,
 )
 from gradgrad._record.recording import Slot, next_serial
+from gradgrad._record.rerooting import NewLeaves
 from gradgrad._record.templates import Parts, filled
 from gradgrad._record.variants import Outcome
 from gradgrad._torch.interception import without_function_modes
@@ -63,6 +64,7 @@ class Nesting:
     broken: Untraceable | None = None
     draws: list[tuple[Callable[[], list[Tensor]], list[Tensor]]] = field(default_factory=list)
     writes: bool = False
+    leaves: NewLeaves = field(default_factory=NewLeaves)
 
     def holds(self, slot: Slot) -> bool:
         """Whether `slot` stands for a value that the operator's own calls will have instead."""

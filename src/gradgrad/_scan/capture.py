@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from gradgrad._effects.calls import DIFFERENTIATES
 from gradgrad._effects.draws import DrawTape
 from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._ir.graph import Loop, Value
@@ -24,7 +25,6 @@ _DESCRIBES = frozenset(
     {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")}
     | {Tensor.size, Tensor.dim, Tensor.is_floating_point}
 )
-_DIFFERENTIATES = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 
 
 def capture(
@@ -121,7 +121,7 @@ class _Lifting:
         if func in _DESCRIBES or current_recorder() is not self._tape:
             return args, kwargs
         args, kwargs = map_tensors(self.lifted, (args, kwargs))
-        if func in _DIFFERENTIATES and (
+        if func in DIFFERENTIATES and (
             func is not torch.autograd.grad or self._names_outer(tree_leaves(args[1]))
         ):
             # Such a derivative follows the carry back through all the steps before.

@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._effects.watchers import READS_DATA
+from gradgrad._effects.calls import BACKWARD, READS_DATA
 from gradgrad._torch.standins import without_dispatch_modes
 from gradgrad._trace.recorder import Recorder, current_recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
 
 _REFUSED = {
-    Tensor.backward: "calls backward()",
-    torch.autograd.backward: "calls backward()",
+    **dict.fromkeys(BACKWARD, "calls backward()"),
     Tensor.retain_grad: "calls retain_grad()",
     Tensor.grad.__get__: "reads .grad",  # type: ignore[union-attr]
     Tensor.grad.__set__: "sets .grad",  # type: ignore[union-attr]

@@ -22,6 +22,7 @@ from gradgrad._diagnose.watch.record import (
     UserCall,
 )
 from gradgrad._diagnose.watch.steps import KernelWatcher
+from gradgrad._effects.calls import DIFFERENTIATES, detached_by, name_of
 from gradgrad._effects.undo import Undo
 from gradgrad._ir.location import Location, is_user_file, running_frames
 from gradgrad._torch.dispatch import has_memory, running_node
@@ -29,7 +30,6 @@ from gradgrad._torch.functorch import transforms_active, unwrapped
 from gradgrad._torch.pytree import tensors_in
 
 _NO_DERIVATIVES = ("compile", "scan", "adversarial", "gradient_penalty", "jacobian_penalty")
-_DETACHES = frozenset({"detach", "data"})
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
 # `math.exp(x)` calls the first. Unlike `.item()`, these do not say that a constant is meant.
 _NUMBERS = frozenset({Tensor.__float__, Tensor.__complex__})
@@ -117,7 +117,7 @@ class CallWatcher(TorchFunctionMode):
         try:
             if in_custom_forward():
                 return func(*args, **kwargs)
-            if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            if func in DIFFERENTIATES:
                 return self._differentiate(call, args, kwargs)
             return self._evaluate(call, args, kwargs, inputs)
         finally:
@@ -242,7 +242,8 @@ class CallWatcher(TorchFunctionMode):
         if name != "grad":
             steps.adopt(unwrapped(result))
         self._note_axes(call, kwargs, inputs[0], result)
-        return self._stopped(call, result) if _is_stop(name, args, inputs[0], result) else result
+        is_stop = _is_stop(name, args, kwargs, inputs[0], result)
+        return self._stopped(call, result) if is_stop else result
 
     def _stopped(self, call: UserCall, result: Tensor) -> Tensor:
         steps = self._steps
@@ -281,14 +282,15 @@ class CallWatcher(TorchFunctionMode):
 
 
 def _name(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__"):
-        attribute = getattr(func.__self__, "__name__", "")
-        return attribute if name == "__get__" or attribute == "requires_grad" else "set"
+    name = name_of(func)
+    if name.endswith("="):
+        return "requires_grad" if name == "requires_grad=" else "set"
     return name if name == "detach_" else name.strip("_")
 
 
-def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> bool:
+def _is_stop(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor, result: Tensor
+) -> bool:
     """Whether the call asks for a constant that no kernel under `no_grad` has made."""
     plain = unwrapped(result)
     if not (result.is_floating_point() or result.is_complex()) or not has_memory(plain):
@@ -296,7 +298,7 @@ def _is_stop(name: str, args: tuple[Any, ...], x: Tensor, result: Tensor) -> boo
     if name == "detach" and not x.requires_grad and _in_functional():
         # `torch.autograd.functional` detaches its own results, which is not the user's doing.
         return False
-    if name in _DETACHES or (name in ("tensor", "new_tensor") and isinstance(args[-1], Tensor)):
+    if detached_by(name, args, kwargs) is not None:
         return True
     return (
         not torch.is_grad_enabled()

@@ -10,10 +10,10 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgrad._autodiff.tape import STEPWISE
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._diagnose.watch.shadow import Constants, Shadows
+from gradgrad._effects.calls import FORM_ONLY, STEPWISE
 from gradgrad._effects.undo import Undo
 from gradgrad._effects.walk import Makers
 from gradgrad._effects.writes import changed_by
@@ -188,8 +188,7 @@ class KernelWatcher(PlainDispatchMode):
         written, statistics = changed_by(kernel, args, kwargs)
         for x in (*written, *statistics):
             self._protect(x)
-        # These read nothing but the sizes of their tensors.
-        read = [] if name.endswith("_like") or name.startswith("new_") else inputs
+        read = [] if name in FORM_ONLY else inputs
         step = self._step(name, call, order, read)
         if self.shadows is not None and any(map(self.shadows.holds_a_weight, written)):
             step.stopped = True  # An update, even if it is written by way of `.data`.

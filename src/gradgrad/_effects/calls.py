@@ -1,0 +1,78 @@
+"""What a torch call does to the derivatives that pass through it.
+
+A table of names serves each spelling of an operator alike: function, method and kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradgrad._torch.dispatch import operands
+
+Operand = TypeVar("Operand")
+
+BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
+DIFFERENTIATES = BACKWARD | {torch.autograd.grad}
+
+# These hand a tensor's data to Python, and no dispatch mode sees them. Each has words for an error.
+READS_DATA = {
+    Tensor.tolist: ".tolist()",
+    Tensor.numpy: ".numpy()",
+    Tensor.__array__: "as a NumPy array",
+    Tensor.__repr__: "to show it",
+    Tensor.__format__: "to show it",
+    Tensor.__reduce_ex__: "to save it",
+    Tensor.__deepcopy__: "to copy it",
+    Tensor.__dlpack__: "to share it",
+    Tensor.data_ptr: ".data_ptr()",
+}
+
+# Piecewise constant, so their derivative is zero wherever it exists.
+STEPWISE = frozenset(
+    {"sign", "sgn", "floor", "ceil", "round", "trunc", "fix", "heaviside", "bernoulli"}
+)
+# Their results take a shape, a dtype or a device from a tensor, and none of its values.
+FORM_ONLY = frozenset(
+    {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty", "rand", "randn", "randint")}
+    | {f"new_{fill}" for fill in ("zeros", "ones", "full", "empty", "empty_strided")}
+)
+# These give a tensor's values without its history. Each has that argument's place and keyword.
+DETACHES = {
+    "detach": (0, "input"),
+    "detach_": (0, "input"),
+    "data": (0, "self"),
+    "tensor": (0, "data"),
+    "new_tensor": (1, "data"),
+}
+
+
+def name_of(func: Any) -> str:
+    """The name as the user types it. An assignment to `x.grad` is called `grad=`."""
+    name = getattr(func, "__name__", type(func).__name__)
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+    return name
+
+
+def detached_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that this call detaches, if it detaches one."""
+    if name not in DETACHES:
+        return None
+    place, keyword = DETACHES[name]
+    source = args[place] if place < len(args) else kwargs.get(keyword)
+    return source if isinstance(source, Tensor) else None
+
+
+def values_among(name: str, given: Sequence[Operand]) -> Sequence[Operand]:
+    """Of a call's tensors, those whose values, and not only whose form, go into its result."""
+    if name in FORM_ONLY:
+        return []
+    if name in ("new", "new_tensor"):
+        return given[1:]
+    return given[:1] if name == "to" or name.endswith("_as") else given
+
+
+def values_read(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+    return values_among(name, operands((*args, *kwargs.values())))
