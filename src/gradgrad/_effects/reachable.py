@@ -1,20 +1,21 @@
 """The objects that a function can reach, each with a name as the user would spell it.
 
-This search takes what it finds and passes over the rest. The one in `state.py` is a proof, and so
-gives up at anything that it does not understand.
+This takes what it finds and passes over the rest, so it serves for errors and never as a proof.
 """
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradgrad._effects.bytecode import spelled_in
+from gradgrad._effects.search import ATTRIBUTE, UNBOUND, VARIABLE, Reference, Search
 from gradgrad._ir.location import is_own_file, is_user_file
 
 Named = tuple[str, Any]
@@ -27,19 +28,78 @@ _ENDS = (*SCALARS, Tensor, ModuleType)
 
 def reachable(
     roots: Iterable[Named], enters: Callable[[Any], bool] = lambda thing: True
-) -> Iterator[tuple[Any, str, Any]]:
+) -> list[tuple[Any, str, Any]]:
     """`(holder, name, thing)` for each root and each reference from there on, nearest first.
 
-    Each thing for which `enters` holds is looked into once, however many hold it.
+    Only things for which `enters` holds are looked into.
     """
-    seen: set[int] = set()
-    waiting: list[tuple[Any, Iterable[Named]]] = [(None, roots)]
-    for holder, held in islice(waiting, _MOST_OBJECTS):
+    return _Naming(roots, enters).found
+
+
+class _Naming(Search):
+    def __init__(self, roots: Iterable[Named], enters: Callable[[Any], bool]) -> None:
+        super().__init__(())
+        self.found: list[tuple[Any, str, Any]] = []
+        self._enters = enters
+        self._names: dict[int, str] = {}
+        for name, thing in roots:
+            self._follow(Reference(None, VARIABLE, name, thing))
+        self._search()
+
+    def _follow(self, reference: Reference) -> None:
+        holder, spelling, key, thing, _ = reference
+        if thing is UNBOUND:
+            return
+        name = spelling.format(self._names.get(id(holder)), key)
+        self.found.append((holder, name, thing))
+        is_new = not isinstance(thing, _ENDS) and id(thing) not in self._names
+        if is_new and len(self._names) < _MOST_OBJECTS and self._enters(thing):
+            self._names[id(thing)] = name
+            self._pending.append(thing)
+
+    def _visit(self, thing: Any) -> None:
+        if isinstance(thing, partial):
+            # These come first, so that each argument is known by the name of its parameter.
+            self._variables(
+                thing, [*named_arguments(thing.func, thing.args), *thing.keywords.items()]
+            )
+        super()._visit(thing)
+
+    def _variables(self, holder: Any, held: Iterable[Named], spelling: str = VARIABLE) -> None:
         for name, thing in held:
-            yield holder, name, thing
-            if not isinstance(thing, _ENDS) and id(thing) not in seen and enters(thing):
-                seen.add(id(thing))
-                waiting.append((thing, _held_by(name, thing)))
+            self._follow(Reference(holder, spelling, name, thing))
+
+    def _container(self, container: Any) -> None:
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        first = enumerate(islice(items, MOST_ITEMS))
+        self._items(
+            container, [(repr(k) if isinstance(k, SCALARS) else i, x) for i, (k, x) in first]
+        )
+
+    def _function(self, function: FunctionType) -> None:
+        if is_user_file(function.__code__.co_filename):
+            table = function.__globals__
+            names = sorted({chain[0] for chain in spelled_in(function.__code__).globals})
+            self._variables(function, [(name, table[name]) for name in names if name in table])
+            self._defaults(function)
+
+    def _class(self, kind: type) -> None:
+        for base in filter(is_own_class, kind.__mro__):
+            held = [
+                (key, item)
+                for key, item in vars(base).items()
+                if key == "__call__" or not key.startswith("__")
+            ]
+            self._variables(kind, held, f"{base.__name__}.{VARIABLE}")
+
+    def _instance(self, thing: Any) -> None:
+        attributes = [*getattr(thing, "__dict__", {}).items()]
+        if isinstance(thing, nn.Module):
+            attributes = [pair for pair in attributes if not pair[0].startswith("_")]
+            attributes += nn.Module.named_children(thing)
+        self._variables(thing, attributes, ATTRIBUTE)
+        if is_own_class(type(thing)):
+            self._variables(thing, [(type(thing).__name__, type(thing))])
 
 
 def named_arguments(fn: Any, args: tuple[Any, ...]) -> list[Named]:
@@ -61,45 +121,3 @@ def _is_own_module(name: str) -> bool:
         return is_own_file(file)
     # A notebook has no file, and neither has a module that is written in C.
     return name == "__main__" or name not in sys.modules
-
-
-def _held_by(name: str, thing: Any) -> Iterator[Named]:
-    if isinstance(thing, FunctionType):
-        code, names = thing.__code__, thing.__globals__
-        for variable, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It is not bound yet.
-                yield variable, cell.cell_contents
-        if is_user_file(code.co_filename):
-            yield from ((used, names[used]) for used in _names_in(code) if used in names)
-            parameters = code.co_varnames[: code.co_argcount]
-            yield from zip(reversed(parameters), reversed(thing.__defaults__ or ()), strict=False)
-            yield from (thing.__kwdefaults__ or {}).items()
-    elif isinstance(thing, MethodType):
-        yield from (("self", thing.__self__), (name, thing.__func__))
-    elif isinstance(thing, partial):
-        yield from ((name, thing.func), *named_arguments(thing.func, thing.args))
-        yield from thing.keywords.items()
-    elif isinstance(thing, list | tuple | dict):
-        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
-        for place, (key, item) in enumerate([*islice(items, MOST_ITEMS)]):
-            yield f"{name}[{repr(key) if isinstance(key, SCALARS) else place}]", item
-    elif isinstance(thing, type):
-        for base in filter(is_own_class, thing.__mro__):
-            for key, item in [*vars(base).items()]:
-                if key == "__call__" or not key.startswith("__"):
-                    is_wrapped = isinstance(item, staticmethod | classmethod)
-                    yield f"{base.__name__}.{key}", item.__func__ if is_wrapped else item
-    else:
-        attributes = [*getattr(thing, "__dict__", {}).items()]
-        if isinstance(thing, nn.Module):
-            attributes = [pair for pair in attributes if not pair[0].startswith("_")]
-            attributes += nn.Module.named_children(thing)
-        yield from ((f"{name}.{key}", item) for key, item in attributes)
-        if is_own_class(type(thing)):
-            yield type(thing).__name__, type(thing)
-
-
-@lru_cache(1024)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return sum(inner, code.co_names)

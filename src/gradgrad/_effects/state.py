@@ -6,44 +6,33 @@ Whatever else it meets, such as an iterator, a NumPy array or `getattr`, ends th
 """
 
 import builtins
-import dis
 import enum
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache, partial
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradgrad._effects.bytecode import spelled_in
+from gradgrad._effects.search import UNBOUND, Reference, Search
 from gradgrad._torch import internals
 
 _VALUES = (
     *(bool, int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 )
-_SEQUENCES, _MAPPINGS = (tuple, list), (dict, OrderedDict)
+_CONTAINERS = (tuple, list, dict, OrderedDict)
 _BUILTINS = """abs all any bool complex dict divmod enumerate filter float int isinstance len list
 map max min pow range reversed round slice sorted str sum super tuple zip object"""
 _PURE = {getattr(builtins, name) for name in _BUILTINS.split()}
 _PURE_MODULES = ("math", "cmath", "_operator", "itertools", "_functools")
 _UNSAFE_IN_THOSE = ("attrgetter", "methodcaller", "call", "_lru_cache_wrapper")
-# With these, code reaches what it does not name.
-_UNSAFE_OPCODES = ("IMPORT_NAME", "MATCH_CLASS", "LOAD_BUILD_CLASS", "LOAD_NAME")
-_UNSAFE_NAMES = {"format", "format_map", "gi_frame", "tb_frame"}
-_SAFE_DUNDERS = {"__init__", "__call__", "__name__", "__getitem__", "__len__", "__iter__"}
 # Python calls these on an object only to make, copy or show it.
 _NOT_CALLED = {"__init__", "__new__", "__getstate__", "__setstate__", "__init_subclass__"}
-_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "sort"}
 _MISSING = object()
 
 
@@ -51,73 +40,21 @@ class _Unknown(Exception):
     """The search has met something that it does not understand."""
 
 
-class _Code(NamedTuple):
-    globals: frozenset[tuple[str, ...]]  # Each with the attributes that are read straight from it.
-    attributes: frozenset[str]
-    unsafe: str | None
-    stores: bool  # To a global, or to an attribute of anything but its first argument.
-    mutates: bool  # Possibly anything.
-
-
-@lru_cache(4096)
-def _read(code: CodeType) -> _Code:
-    names: set[Any] = set()
-    attributes, unsafe, stores, mutates = set(), None, False, False
-    previous, chains, chain = None, [], None
-    for op in dis.get_instructions(code):
-        if op.opname == "EXTENDED_ARG":
-            continue
-        if (
-            chain is not None
-            and op.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            and not op.is_jump_target
-        ):
-            chain.append(op.argval)
-        else:
-            chain = None
-        if op.opname.endswith("_GLOBAL"):
-            chains.append(chain := [op.argval])
-            stores |= op.opname != "LOAD_GLOBAL"
-        elif op.opcode in dis.hasname:
-            attributes.add(op.argval)
-        if op.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            stores |= not code.co_argcount or previous != code.co_varnames[0]
-        stores |= op.opname == "STORE_DEREF" and op.argval in code.co_freevars
-        mutates |= op.opname in ("STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
-        unsafe = op.opname.lower() if op.opname in _UNSAFE_OPCODES else unsafe
-        loaded = op.argval if op.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) else None
-        previous = loaded[-1] if isinstance(loaded, tuple) else loaded
-    names.update(map(tuple, chains))
-    for name in attributes:
-        if name in _UNSAFE_NAMES or (name.startswith("__") and name not in _SAFE_DUNDERS):
-            unsafe = name
-    for inner in (_read(c) for c in code.co_consts if type(c) is CodeType):
-        names, attributes = names | inner.globals, attributes | inner.attributes
-        unsafe, stores, mutates = (
-            unsafe or inner.unsafe,
-            stores | inner.stores,
-            mutates | inner.mutates,
-        )
-    mutates |= stores or not _MUTATORS.isdisjoint(attributes)
-    return _Code(frozenset(names), frozenset(attributes), unsafe, stores, mutates)
-
-
-class Reach:
+class Reach(Search):
     """If `unknown` is `None`, then while `holds()`, code run from `roots` reads the same state.
 
     `tensors` has the tensors that it found. Their layouts and contents are not its concern.
     """
 
     def __init__(self, roots: Iterable[Any], names: Iterable[str] = ()) -> None:
+        super().__init__(roots)
         self.tensors: list[Tensor] = []
         self.unknown: str | None = None
         self.is_constant = True  # It reaches only code, and stores nothing outside itself.
         self.may_mutate = self.may_differentiate = False
         self._names = {"__call__", *names}
         self._tests: dict[Any, tuple[str, tuple[Any, ...]]] = {}
-        self._seen: dict[int, Any] = {}
         self._tables: dict[int, tuple[Any, Callable[[str], bool]]] = {}
-        self._pending = list(roots)
         try:
             self._search()
         except _Unknown as error:
@@ -125,11 +62,7 @@ class Reach:
 
     def _search(self) -> None:
         while self._pending:
-            while self._pending:
-                thing = self._pending.pop()
-                if id(thing) not in self._seen:
-                    self._seen[id(thing)] = thing
-                    self._visit(thing)
+            super()._search()
             # Code that was found later may name more of an object that was found earlier.
             for table, always in [*self._tables.values()]:
                 for name in [*table]:
@@ -145,17 +78,29 @@ class Reach:
     def _test(self, template: str, *things: Any) -> None:
         self._tests[template, *map(id, things)] = template, things
 
-    def _follow(self, template: str, value: Any, *things: Any) -> None:
-        if (f"{template} is {{}}", *map(id, things), id(value)) not in self._tests:
-            self._test(f"{template} is {{}}", *things, value)
-            self._pending.append(value)
-            self.is_constant &= callable(value) or type(value) in (ModuleType, staticmethod)
+    def _follow(self, reference: Reference) -> None:
+        _, _, key, thing, place = reference
+        if thing is UNBOUND:
+            raise _Unknown("a variable that is not set yet")
+        if place is None:
+            self._pending.append(thing)
+        elif type(place) is CellType:
+            self._guard("{}.cell_contents is {}", place, thing)
+        else:
+            self._entry(place, key)
 
     def _entry(self, table: Any, name: Any) -> None:
         constant = self.is_constant
-        self._follow("{}[{}]", table[name], table, name)
+        self._guard("{}[{}] is {}", table, name, table[name])
         if table is vars(math) or table is vars(torch):
             self.is_constant = constant
+
+    def _guard(self, template: str, *things: Any) -> None:
+        """Test that a variable keeps its value, the last of `things`, and search on from there."""
+        if (template, *map(id, things)) not in self._tests:
+            self._test(template, *things)
+            self._pending.append(value := things[-1])
+            self.is_constant &= callable(value) or type(value) in (ModuleType, staticmethod)
 
     def _table(self, table: Any, always: Callable[[str], bool] = lambda name: False) -> None:
         self._tables.setdefault(id(table), (table, always))
@@ -173,58 +118,37 @@ class Reach:
             self._test("not {}.__dict__", thing)
             if vars(thing):
                 raise _Unknown("a tensor that has attributes")
-        elif kind in _SEQUENCES or (isinstance(thing, tuple) and hasattr(kind, "_make")):
-            self._items(thing, range(len(thing)))
-            if kind not in _SEQUENCES:
-                self._class(kind, made=False)
-        elif kind in _MAPPINGS:
-            self._items(thing, list(thing))
-        elif kind is FunctionType:
-            self._function(thing)
         elif kind is ModuleType:
             if "__getattr__" in vars(thing):
                 raise _Unknown(f"the module {thing.__name__}")
             self._table(vars(thing))
-        elif kind is MethodType:
-            self._pending += (thing.__func__, thing.__self__)
-        elif kind is partial:
-            self._pending += (thing.func, thing.args, thing.keywords)
-        elif kind in (staticmethod, classmethod):
-            self._pending.append(thing.__func__)
-        elif kind is property:
-            self._pending += (thing.fget, thing.fset)
-        elif kind is slice:
-            self._pending += (thing.start, thing.stop, thing.step)
         elif kind is BuiltinFunctionType or (isinstance(thing, type) and _is_native(thing)):
             if not _is_pure(thing):
                 raise _Unknown(f"`{thing.__name__}`")
-        elif isinstance(thing, type):
-            self._class(thing, made=True)
         elif kind.__name__ != "_tuplegetter":
-            self._instance(thing)
+            super()._visit(thing)
 
-    def _items(self, container: Any, keys: Any) -> None:
-        if isinstance(container, tuple):
-            self._pending += container
-            return
-        self._test("len({}) == {}" if keys else "not {}", container, *[len(keys)] * bool(keys))
-        if isinstance(container, dict) and len(keys) > 1:
-            self._test("[*{}] == {}", container, keys)
-        self._pending += keys if isinstance(container, dict) else ()
-        for key in keys:
-            self._entry(container, key)
+    def _container(self, container: Any) -> None:
+        kind = type(container)
+        if kind not in _CONTAINERS:
+            if not (isinstance(container, tuple) and hasattr(kind, "_make")):
+                return self._instance(container)
+            self._class(kind, made=False)
+        keys = list(container) if isinstance(container, dict) else range(len(container))
+        if not isinstance(container, tuple):
+            self._test("len({}) == {}" if keys else "not {}", container, *[len(keys)] * bool(keys))
+        if isinstance(container, dict):
+            self._pending += keys
+            if len(keys) > 1:
+                self._test("[*{}] == {}", container, keys)
+        return self._items(container, [(key, container[key]) for key in keys])
 
     def _function(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or ():
-            try:
-                self._follow("{}.cell_contents", cell.cell_contents, cell)
-            except ValueError:
-                raise _Unknown("a variable that is not set yet") from None
         module = function.__globals__.get("__name__", "")
         if internals.is_stateless(module):
             self.may_differentiate |= internals.differentiates(module)
             return
-        code, names = _read(function.__code__), function.__globals__
+        code, names = spelled_in(function.__code__), function.__globals__
         self._test("{}.__code__ is {}", function, function.__code__)
         if internals.is_layer(module):
             # PyTorch's layers read only their own attributes, but what they call may be patched.
@@ -240,7 +164,7 @@ class Reach:
         self._table(vars(function))
         for name in ("__defaults__", "__kwdefaults__"):
             self._test(f"{{}}.{name} is {{}}", function, getattr(function, name))
-        self._pending += (function.__defaults__, function.__kwdefaults__)
+        self._defaults(function)
         self.is_constant &= all(type(x) in _VALUES for x in function.__defaults__ or ())
         for chain in code.globals:
             if chain[0] not in names:
@@ -262,7 +186,7 @@ class Reach:
         else:
             self._test("{}[{}] is {}", table, name, table[name])
 
-    def _class(self, kind: type, *, made: bool) -> None:
+    def _class(self, kind: type, *, made: bool = True) -> None:
         """With `made`, the code holds the class itself, and so may make instances."""
         if type(kind).__call__ is not type.__call__:
             raise _Unknown(f"the class {kind.__name__}")

@@ -22,7 +22,10 @@ from gradgrad._ir.location import is_user_file, user_location
 from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."
-_HOLDERS = (nn.Module, list, tuple, dict, SimpleNamespace, MethodType, partial, type)
+_HOLDERS = (
+    *(nn.Module, list, tuple, dict, SimpleNamespace, type),
+    *(MethodType, staticmethod, classmethod, partial),
+)
 _AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used in an in-place")
 
 
