@@ -117,5 +117,5 @@ def test_the_files_that_the_page_names_exist():
 
 def test_a_class_name_has_one_meaning():
     classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
-    counts = Counter(node.name for node in classes if not node.name.startswith("_"))
+    counts = Counter(node.name.lstrip("_") for node in classes)
     assert [name for name, count in counts.items() if count > 1] == []

@@ -20,7 +20,7 @@ from gradgrad._compile.running import Step
 from gradgrad._record import probes
 from gradgrad._record.placeholders import HANDLES
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
-from gradgrad._trace.recorder import Recorder
+from gradgrad._trace.tracer import Tracer
 from tests.compile.helpers import assert_trains_alike, network, penalty, points, slope
 
 
@@ -395,14 +395,14 @@ def test_a_loop_that_gains_nothing_is_left_alone(built):
 
 @pytest.mark.parametrize("operators", [0, 3, 20, 45])
 def test_ctrl_c_in_a_trace_is_neither_lost_nor_fatal(operators, built, monkeypatch, request):
-    model, x, run, left = network(), points(), Recorder.run, iter(range(operators + 1))
+    model, x, run, left = network(), points(), Tracer.run, iter(range(operators + 1))
 
     def pressed(*args):
         if next(left, None) == operators:
             signal.raise_signal(signal.SIGINT)
         return run(*args)
 
-    monkeypatch.setattr(Recorder, "run", pressed)
+    monkeypatch.setattr(Tracer, "run", pressed)
     # A process that was started in the background ignores the signal.
     request.addfinalizer(
         partial(

@@ -1,13 +1,13 @@
 import torch
 
-from gradgrad._optim.lbfgs import _History
+from gradgrad._optim.lbfgs import _CurvaturePairs
 
 
 def test_the_ring_gives_the_direction_of_the_textbook_recursion():
     size, kept = 7, 3
     root = torch.randn(size, size, dtype=torch.float64)
     hessian, identity = root @ root.T + torch.eye(size), torch.eye(size, dtype=torch.float64)
-    history, pairs = _History({}, kept), []
+    history, pairs = _CurvaturePairs({}, kept), []
     for _ in range(3 * kept):
         move, gradient = torch.randn(2, size, dtype=torch.float64)
         change = hessian @ move

@@ -2,21 +2,21 @@ import pytest
 import torch
 
 from gradgrad._backend.replay import Replay
-from gradgrad._torch.tracing import recordable
-from gradgrad._trace.recorder import Recorder
+from gradgrad._torch.tracing import traceable
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._trace.stages import TracedStage
+from gradgrad._trace.tracer import Tracer
 
 X = torch.tensor([0.5, -1.0, 2.0, 3.0], dtype=torch.float64)
 
 
 def traced(fn, count=1):
-    recorder = Recorder()
-    xs = [recorder.placeholder(X.shape, X.dtype, X.device).requires_grad_() for _ in range(count)]
-    values = [*map(recorder.value_of, xs)]
-    with recordable(), recorder:
+    tracer = Tracer()
+    xs = [tracer.placeholder(X.shape, X.dtype, X.device).requires_grad_() for _ in range(count)]
+    values = [*map(tracer.value_of, xs)]
+    with traceable(), tracer:
         y = fn(*xs)
-    return TracedStage(recorder, xs, values, [y], [recorder.value_of(y)], recorder.effects[:])
+    return TracedStage(tracer, xs, values, [y], [tracer.value_of(y)], tracer.effects[:])
 
 
 def run(stage, *inputs):

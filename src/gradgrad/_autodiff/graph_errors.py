@@ -192,11 +192,11 @@ def diagnose(
     return None
 
 
-class _Thread(threading.local):
+class _Translating(threading.local):
     depth = 0
 
 
-_thread = _Thread()
+_thread = _Translating()
 
 
 class ErrorTranslation:

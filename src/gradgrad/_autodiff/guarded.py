@@ -35,7 +35,7 @@ _MARKS = ("non_differentiable", "dirty_tensors", "_forward_cls")
 _DISCRETE = (int, str, Size, slice, torch.dtype, torch.device, type(None), Tensor)
 
 
-class _Output(NamedTuple):
+class _OutputForm(NamedTuple):
     shape: Size
     dtype: torch.dtype
     device: torch.device
@@ -49,7 +49,7 @@ class Application(NamedTuple):
     location: Location
     hidden: Sequence[Tensor] = ()
     """The inputs, if the context depends on them in a way that has no graph."""
-    outputs: Sequence[_Output | None] = ()
+    outputs: Sequence[_OutputForm | None] = ()
     holders: Sequence[str] = ()
     """The attributes of the context that hold tensors."""
 
@@ -144,7 +144,7 @@ def settle(ctx: Any, function: Any, replay: Recomputation, args: Any, output: An
     if in_forward_mode() and function.jvp is Function.jvp:
         ctx.save_for_forward(*(getattr(ctx, "to_save", None) or ()))
         outputs = [
-            _Output(y.shape, y.dtype, y.device, bool(varying(y)) and id(y) not in constant)
+            _OutputForm(y.shape, y.dtype, y.device, bool(varying(y)) and id(y) not in constant)
             if isinstance(y, Tensor)
             else None
             for y in (output if isinstance(output, tuple) else (output,))
@@ -195,7 +195,7 @@ class ContextView:
         delattr(self._ctx, name)
 
 
-class _Reader(ContextView):
+class _WatchedContext(ContextView):
     """Notes the tensors read from a context, since under checkpointing they can be read once."""
 
     def __getattr__(self, name: str) -> Any:
@@ -209,7 +209,7 @@ def _watched(method: Callable[..., Any], ctx: Any, flowing: Sequence[Any]) -> An
     call: Application = ctx.gradgrad_call
     incoming, read = tensors_in(flowing), list[Tensor]()
     with higher_order(), MethodTape() as tape:
-        output = method(_Reader(ctx, _read=read), *flowing)
+        output = method(_WatchedContext(ctx, _read=read), *flowing)
     results = output if isinstance(output, tuple | list) else (output,)
     missing = cut_off(tape, [*incoming, *read], incoming, results)
     results = tuple(
@@ -243,7 +243,7 @@ def jvp(ctx: Any, *tangents: Any) -> Any:
 
 def _transposed(ctx: Any, tangents: Sequence[Any]) -> Any:
     """The `jvp` of a Function that has none. `backward` is linear, and this is its transpose."""
-    outputs: Sequence[_Output | None] = ctx.gradgrad_call.outputs
+    outputs: Sequence[_OutputForm | None] = ctx.gradgrad_call.outputs
     zeros: list[Any] = [y and torch.zeros(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
     ctx = ContextView(ctx, needs_input_grad=tuple(tangent is not None for tangent in tangents))
 

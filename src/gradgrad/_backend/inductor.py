@@ -68,7 +68,7 @@ def _compiled(graph: Graph, on_cuda: bool) -> Program:
         if isinstance(kind, Node):
             return _Looping(piece, inductor_program(replace(kind.op.body, sizes=piece.sizes)))
         is_work = not all(getattr(node.op, "is_view", False) for node in piece.nodes)
-        return _Compiled(piece) if kind and is_work else Replay(piece)
+        return _InductorPiece(piece) if kind and is_work else Replay(piece)
 
     return Pieces(graph, kind, build)
 
@@ -86,7 +86,7 @@ class _Headed:
         return f"{self._heading}:\n{indent(self._program.explain(sizes), '  ')}"
 
 
-class _Compiled:
+class _InductorPiece:
     def __init__(self, piece: Graph) -> None:
         self._piece, self._replay = piece, Replay(piece)
         self._versions: list[tuple[Callable[..., bool], Run]] = []

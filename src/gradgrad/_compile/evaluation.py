@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
-from gradgrad._compile.programs import Built, Habits, Request, habits_of
+from gradgrad._compile.programs import Built, Request, Usage, usage_of
 from gradgrad._compile.replays import replayed
 from gradgrad._compile.report import CompileReport
 from gradgrad._compile.running import Run
@@ -61,7 +61,7 @@ class Evaluation(Session):
         self.last_exposure: Exposure | None = None
         self._computed = 0  # The serial of the last computation.
 
-    def may_build(self, structure: Structure, habits: Habits, trains: bool) -> bool | Untraceable:
+    def may_build(self, structure: Structure, usage: Usage, trains: bool) -> bool | Untraceable:
         raise NotImplementedError
 
     def live(self) -> list[Handle]:
@@ -98,15 +98,15 @@ class Evaluation(Session):
                     calls.update(more)
         recording = Recording(calls)
         structure, positions = recording.structure, recording.positions
-        habits = habits_of(structure)
+        usage = usage_of(structure)
         self._learn(recording, roots)
-        expected = habits.guess()
+        expected = usage.guess()
         if loss is not None:
-            habits.went_back(expected := positions[loss])
+            usage.went_back(expected := positions[loss])
         # With no backward pass in sight, later work will start from what is live now.
-        ends_step = trains or habits.loss is not None
+        ends_step = trains or usage.loss is not None
         kept = (s for s in live if s in calls and (s.layout.numel <= _SMALL or not ends_step))
-        outputs = {*(positions[slot] for slot in (*roots, *kept) if slot in calls), *habits.wanted}
+        outputs = {*(positions[slot] for slot in (*roots, *kept) if slot in calls), *usage.wanted}
         fused = None if trains and loss is None else expected
         outputs |= set() if fused is None else {fused}
         slots = [recording.calls[position] for position in sorted(outputs)]
@@ -131,7 +131,7 @@ class Evaluation(Session):
             inside = {each for call in new for each in call.inside}
             for slot in {*roots, *(arg for call in new for arg in call.args)} - inside:
                 if slot.structure and slot.data is None and slot.layout and slot in calls:
-                    habits_of(slot.structure).missed(slot.position)
+                    usage_of(slot.structure).missed(slot.position)
         for position, slot in enumerate(recording.calls):
             slot.structure, slot.position = structure, position
 
@@ -152,15 +152,15 @@ class Evaluation(Session):
     ) -> list[Tensor] | None:
         """`outputs` from a program, or `None` if there is none or it fails."""
         structure, numbers = recording.structure, recording.numbers
-        habits = habits_of(structure)
-        habits.runs += 1
+        usage = usage_of(structure)
+        usage.runs += 1
         positions = tuple([recording.positions[slot] for slot in outputs])
         request = Request(positions, attach, loss, *self._target, registry_version())
         is_light = structure.weight < _LIGHTEST and not (self.notes_all and trains)
         # A solver's test of its step size, say, is quicker as a program if it has no history.
-        if is_light and (habits.runs < _OFTEN or any(s.layout.requires_grad for s in outputs)):
+        if is_light and (usage.runs < _OFTEN or any(s.layout.requires_grad for s in outputs)):
             return None
-        found = habits.find(request, numbers) or self._build(structure, request, numbers, trains)
+        found = usage.find(request, numbers) or self._build(structure, request, numbers, trains)
         if found is None:
             return None
         program, sizes = found
@@ -187,16 +187,16 @@ class Evaluation(Session):
     def _build(
         self, structure: Structure, request: Request, numbers: Sequence[Any], trains: bool
     ) -> tuple[Built | Untraceable, tuple[int, ...]] | None:
-        habits = habits_of(structure)
-        habits.samples.sample(numbers)
+        usage = usage_of(structure)
+        usage.samples.sample(numbers)
         if structure.weight > _HEAVIEST:
             cure = "Write a long loop with gg.scan."
             return Untraceable(f"takes {structure.weight} operators in one step", cure), ()
-        verdict = self.may_build(structure, habits, trains)
+        verdict = self.may_build(structure, usage, trains)
         if isinstance(verdict, Untraceable):
             return verdict, ()
         if verdict:
-            return habits.build(structure, request, numbers)
+            return usage.build(structure, request, numbers)
         self.eager_weight += structure.weight
         return None
 

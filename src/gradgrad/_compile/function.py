@@ -137,7 +137,7 @@ class CompiledFunction:
 
         built: list[Any] = []
 
-        def may_build(structure: Any, habits: Any, trains: bool) -> bool | Untraceable:
+        def may_build(structure: Any, usage: Any, trains: bool) -> bool | Untraceable:
             # However many programs one call needs, they count as one trace.
             calls = built[0] if built else tuple(op.name for op, _ in structure.steps)
             limit, known = self._options.max_traces, self._traces.get(calls)

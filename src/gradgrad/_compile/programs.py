@@ -46,7 +46,7 @@ class Built(NamedTuple):
     account: str  # How its derivatives were rewritten, if they were.
 
 
-class Habits:
+class Usage:
     """What the user's code has done with recordings of one structure, and the programs for it."""
 
     def __init__(self) -> None:
@@ -113,10 +113,10 @@ class Habits:
             return made, match(numbers) or ()
 
 
-def habits_of(structure: Structure) -> Habits:
-    if structure.habits is None:
-        structure.habits = Habits()
-    return structure.habits
+def usage_of(structure: Structure) -> Usage:
+    if structure.usage is None:
+        structure.usage = Usage()
+    return structure.usage
 
 
 def _traced(
@@ -124,19 +124,19 @@ def _traced(
 ) -> tuple[Built | Untraceable, Match]:
     rewritten = in_taylor_mode(structure, numbers, labels, request.outputs)
     trace, outputs, account = rewritten or (Trace(structure, numbers, labels), [], "")
-    recorder, count = trace.recorder, len(structure.forms)
+    tracer, count = trace.tracer, len(structure.forms)
     try:
         if rewritten is None:
             with trace.running():
                 outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
         stage = TracedStage(
-            recorder,
+            tracer,
             [*inputs],
-            [*map(recorder.value_of, inputs)],
+            [*map(tracer.value_of, inputs)],
             [y if request.attach else None for y in outputs],
-            [*map(recorder.value_of, outputs)],
-            recorder.effects[:],
+            [*map(tracer.value_of, outputs)],
+            tracer.effects[:],
         )
         build = partial(backends.build, backend=request.backend, cuda_graphs=request.cuda_graphs)
         step = Step(
@@ -146,12 +146,12 @@ def _traced(
             lambda x, n: structure.replay(x[:count], n, request.outputs),
         )
         # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
-        values = (value for node in recorder.tape.nodes for value in node.results if value)
+        values = (value for node in tracer.tape.nodes for value in node.results if value)
         if request.loss is not None and all(value.dtype is not torch.float16 for value in values):
             loss = request.outputs.index(request.loss)
             nodes = nodes_below([outputs[loss].grad_fn])
             step.fuse(loss, linear=not any(map(_is_users_backward, nodes)))
-        if recorder.shapes.sizes.assumes_about_data():
+        if tracer.shapes.sizes.assumes_about_data():
             raise Untraceable("combines tensors whose lengths depend on data in different ways")
     except Exception as error:
         return refusal(error), trace.match()

@@ -42,7 +42,7 @@ def related(value: Tensor, slot: Slot, ancestors: dict[Slot, Tensor]) -> Tensor:
         for index, source in enumerate(recording.inputs)
         if source.op is None and source.layout.requires_grad
     }
-    history = _History(recording, slot, ancestors, sources)
+    history = _SharedHistory(recording, slot, ancestors, sources)
     # Autograd calls each node that an edge leads to, so a `detach` must cut the edge here too.
     reached = {arg for call in reach([slot], _has_no_history, set()) for arg in call.args}
     edges = [source_of(s) if s in reached else source_of(s).detach() for s in sources.values()]
@@ -53,7 +53,7 @@ def _has_no_history(slot: Slot) -> bool:
     return slot.layout is not None and not slot.layout.requires_grad
 
 
-class _History:
+class _SharedHistory:
     def __init__(
         self,
         recording: Recording,
@@ -118,7 +118,7 @@ class _Graft(torch.autograd.Function):
 
 class _Related(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, history: _History, value: Tensor, *others: Tensor) -> Tensor:
+    def forward(ctx: Any, history: _SharedHistory, value: Tensor, *others: Tensor) -> Tensor:
         ctx.history, ctx.count = history, len(history._ancestors)
         ctx.set_materialize_grads(False)
         return value.clone()

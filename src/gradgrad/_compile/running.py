@@ -133,7 +133,7 @@ class Step:
     @cached_property
     def _sizes_fit(self) -> Callable[..., bool]:
         """A derivative may be traced after its function, and assume more about sizes."""
-        sizes, source = self.stage.recorder.shapes.sizes, Source(self._symbols)
+        sizes, source = self.stage.tracer.shapes.sizes, Source(self._symbols)
         conditions = [
             c for c in sizes.conditions() if getattr(c, "free_symbols", set()) <= {*self._symbols}
         ]
@@ -241,7 +241,7 @@ class Run:
             parts = [(g, sorted({i for o in g for i in step.reach[o]})) for g in groups.values()]
         for outputs, reached in parts:
             tensors = tuple([results[step.attached[output]] for output in outputs])
-            part = _Part(self, tensors, outputs, reached, not foreign.isdisjoint(reached))
+            part = _OutputGroup(self, tensors, outputs, reached, not foreign.isdisjoint(reached))
             # An output may require grad for the sake of a leaf that was made and dropped.
             _apply(part, *([sources[i] for i in reached] or [torch.empty(0, requires_grad=True)]))
         return results[: step.count]
@@ -251,7 +251,7 @@ def _has_users_nodes(node: Any) -> bool:
     return node is not None and getattr(node, "has_users_nodes", True)
 
 
-class _Part(NamedTuple):
+class _OutputGroup(NamedTuple):
     """Some attached outputs of a run, and their sources, by their places in its lists."""
 
     run: Run
@@ -263,7 +263,7 @@ class _Part(NamedTuple):
 
 class CompiledStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: _Part, *sources: Tensor) -> Any:
+    def forward(ctx: Any, part: _OutputGroup, *sources: Tensor) -> Any:
         ctx.run, tensors, ctx.outputs, ctx.sources, ctx.has_users_nodes = part
         ctx.set_materialize_grads(False)
         return tensors

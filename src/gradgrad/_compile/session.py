@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.scope import eagerly
 from gradgrad._compile.evaluation import Evaluation, second_backward
-from gradgrad._compile.programs import Habits, habits_of
+from gradgrad._compile.programs import Usage, usage_of
 from gradgrad._compile.report import CompileReport
 from gradgrad._compile.settling import expose_leaves, settle
 from gradgrad._record.derivatives import spent_by
@@ -17,7 +17,7 @@ from gradgrad._record.placeholders import HANDLES, Handle, expose, make_real
 from gradgrad._record.recording import Slot, Structure, is_spent, next_serial
 from gradgrad._trace.refusal import Untraceable
 
-MayBuild = Callable[[Structure, Habits, bool], bool | Untraceable]
+MayBuild = Callable[[Structure, Usage, bool], bool | Untraceable]
 
 # After this many steps in a row that gained nothing, noting stops for ever longer rests.
 _PATIENCE = 8
@@ -216,14 +216,14 @@ class Compiler(Evaluation):
 
 
 def for_a_block(report: CompileReport, cuda_graphs: bool) -> Compiler:
-    built: deque[Habits] = deque(maxlen=64)
+    built: deque[Usage] = deque(maxlen=64)
 
-    def has_repeated(structure: Structure, habits: Habits, trains: bool) -> bool:
+    def has_repeated(structure: Structure, usage: Usage, trains: bool) -> bool:
         """Where programs have been built and then hardly used, it takes more repeats."""
         wasted = sum(each.runs < 8 for each in built)
-        if habits.runs < (2 if trains else 3) << wasted // 8:
+        if usage.runs < (2 if trains else 3) << wasted // 8:
             return False
-        built.append(habits)
+        built.append(usage)
         return True
 
     return Compiler("auto", cuda_graphs, report, has_repeated, notes_all=False)
@@ -232,10 +232,10 @@ def for_a_block(report: CompileReport, cuda_graphs: bool) -> Compiler:
 def _expect_backward(losses: Sequence[Slot]) -> None:
     """`losses` are one value of several runs of a structure."""
     loss = losses[0]
-    habits = habits_of(loss.structure)  # type: ignore[arg-type]
-    if habits.loss is None:
-        habits.wanted.clear()
-    habits.went_back(loss.position, len(losses))
+    usage = usage_of(loss.structure)  # type: ignore[arg-type]
+    if usage.loss is None:
+        usage.wanted.clear()
+    usage.went_back(loss.position, len(losses))
 
 
 def _terms(history: Iterable[Slot]) -> list[list[Slot]]:

@@ -48,7 +48,7 @@ _MOST_SECONDS = 30
 _CLEAN, _FINDINGS, _NOTHING_SEEN = 0, 1, 2
 
 
-class _Enough(BaseException):
+class _StopProgram(BaseException):
     """Ends the program. It is no `Exception`, so that the program's own handlers let it pass."""
 
 
@@ -58,7 +58,7 @@ def check_script(run: Callable[[], object]) -> int:
     with examination.watching():
         try:
             run()
-        except _Enough:
+        except _StopProgram:
             pass
         except SystemExit as leaving:
             if leaving.code and not examination.findings:
@@ -140,7 +140,7 @@ class _Examination:
             return
         patience = _QUIET_PASSES_WHILE_WAITING if self.waiting else _QUIET_PASSES
         if self._quiet >= patience or time.monotonic() > self._deadline:
-            raise _Enough
+            raise _StopProgram
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
         self.passes += 1
         self._quiet += 1
@@ -189,10 +189,10 @@ class _Examination:
             if "use_reentrant" in str(error):
                 return "its gradient was not compared, since that needs `use_reentrant=False`."
             self.findings += failed_backward(run, error, lost)
-            raise _Enough from None
+            raise _StopProgram from None
         if not all_finite([run.loss, *ledger.gradients.values()]):
             self.findings.append(first_non_finite(run, ledger.gradients))
-            raise _Enough
+            raise _StopProgram
         return self._compare(run, ledger)
 
     def _compare(self, run: LiveRun, ledger: Ledger) -> str:

@@ -36,7 +36,7 @@ class _Token(NamedTuple):
     start: int
 
 
-class _Reader:
+class _Tokens:
     def __init__(self, text: str, what: str) -> None:
         self._text, self._what = text, what
         tokens = []
@@ -65,7 +65,7 @@ class _Reader:
 
 
 def parse_signature(text: str) -> Signature:
-    reader = _Reader(text, "signature")
+    reader = _Tokens(text, "signature")
     seen: set[str] = set()
 
     def names(wanted: str, *, single: bool) -> tuple[str, ...]:
@@ -106,7 +106,7 @@ def parse_terms(text: str, signature: Signature) -> list[Term]:
 _Sum = dict[tuple[int, tuple[int, ...]], Fraction]
 
 
-class _TermReader(_Reader):
+class _TermReader(_Tokens):
     def __init__(self, text: str, signature: Signature) -> None:
         super().__init__(text, "terms")
         self._outputs, self._letters = signature.outputs, signature.letters

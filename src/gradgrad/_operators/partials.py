@@ -60,7 +60,7 @@ class _Route(NamedTuple):
         return (1 + len(self.pulled)) * (1 + len(self.plan.channels.orders))
 
 
-class _Request(NamedTuple):
+class _AskedTerms(NamedTuple):
     signature: Signature
     forward: _Route
     reverse_first: _Route | None  # only if it is cheaper
@@ -140,7 +140,7 @@ class _Request(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _request(signature_text: str, terms_text: str) -> _Request:
+def _request(signature_text: str, terms_text: str) -> _AskedTerms:
     signature = parse_signature(signature_text)
     terms = parse_terms(terms_text, signature)
     try:
@@ -150,10 +150,10 @@ def _request(signature_text: str, terms_text: str) -> _Request:
     try:
         reverse_first = _route(*_on_gradients(terms, signature))
     except ValueError:
-        return _Request(signature, forward, None)
+        return _AskedTerms(signature, forward, None)
     # At equal cost, a plain backward pass has the least overhead.
     cheaper = reverse_first.cost < forward.cost + (not reverse_first.plan.channels.orders)
-    return _Request(signature, forward, reverse_first if cheaper else None)
+    return _AskedTerms(signature, forward, reverse_first if cheaper else None)
 
 
 def _route(terms: list[Term], pulled: list[int]) -> _Route:

@@ -27,7 +27,7 @@ class Backward(NamedTuple):
     gradients: tuple[int | None, ...]  # For each parameter.
 
 
-class _Pullback:
+class _CompiledPullback:
     def __init__(self, graph: Graph, backward: Backward, sizes: list[int], compiled: bool) -> None:
         self._whole, self.backward, self._sizes, self._compiled = graph, backward, sizes, compiled
         self._part = Part(
@@ -94,7 +94,9 @@ class Programs:
         compiled: bool,
     ) -> None:
         self.forward = Part(graph, graph.outputs[:count], compiled=compiled)
-        self.pullbacks = [_Pullback(graph, backward, sizes, compiled) for backward in backwards]
+        self.pullbacks = [
+            _CompiledPullback(graph, backward, sizes, compiled) for backward in backwards
+        ]
 
 
 class Compiled:
@@ -119,7 +121,7 @@ class Compiled:
         for pullback in self._programs.pullbacks:
             index = pullback.backward.residual
 
-            def pull(seed: Tensor, pullback: _Pullback = pullback) -> Tensor:
+            def pull(seed: Tensor, pullback: _CompiledPullback = pullback) -> Tensor:
                 return self._weights.joined(pullback(self._inputs, seed))
 
             if pullback.shares is None:

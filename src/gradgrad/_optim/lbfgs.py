@@ -25,16 +25,16 @@ class LBFGS(QuasiNewton):
     def __init__(self, params: ParamsT, *, max_iter: int = 20, history_size: int = 50) -> None:
         super().__init__(params, max_iter=max_iter, history_size=history_size)
 
-    def _inverse_hessian(self, state: dict[str, Any], weights: Weights) -> "_History":
+    def _inverse_hessian(self, state: dict[str, Any], weights: Weights) -> "_CurvaturePairs":
         size = self._option("history_size")
         if state and len(state["moves"]) != size:
             state.clear()
         for name in ("moves", "changes", "inverse") if state else ():
             state[name] = state[name].to(weights.device, weights.dtype)
-        return _History(state, size)
+        return _CurvaturePairs(state, size)
 
 
-class _History:
+class _CurvaturePairs:
     """A ring of moves s and changes of gradient y, each pair scaled so that s·y = 1.
 
     `inverse` inverts the matrix of products sᵢ·yⱼ with i no newer than j. That matrix is

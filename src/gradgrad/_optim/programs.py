@@ -16,9 +16,9 @@ from gradgrad._backend.replay import Replay
 from gradgrad._ir.graph import Graph, Value
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.pytree import tensors_in
-from gradgrad._torch.tracing import recordable, without_autocast
+from gradgrad._torch.tracing import traceable, without_autocast
 from gradgrad._trace.calls import CallMode
-from gradgrad._trace.recorder import Recorder
+from gradgrad._trace.tracer import Tracer
 
 
 class Part:
@@ -38,14 +38,14 @@ class Part:
 
 def traced(function: Callable[..., Any], examples: Sequence[Tensor], *, compiled: bool) -> Part:
     """A pure function of tensors, for arguments of the examples' shapes."""
-    recorder = Recorder()
-    stand_ins = [recorder.placeholder(x.shape, x.dtype, x.device) for x in examples]
-    inputs = [*map(recorder.value_of, stand_ins)]
-    with recordable(), recorder, CallMode(recorder), higher_order():
+    tracer = Tracer()
+    stand_ins = [tracer.placeholder(x.shape, x.dtype, x.device) for x in examples]
+    inputs = [*map(tracer.value_of, stand_ins)]
+    with traceable(), tracer, CallMode(tracer), higher_order():
         outputs = tensors_in(function(*stand_ins))
-    results = [*map(recorder.value_of, outputs)]
-    recorder.tape.constants |= recorder.captured
-    graph = recorder.tape.graph(inputs, results, recorder.effects)
+    results = [*map(tracer.value_of, outputs)]
+    tracer.tape.constants |= tracer.captured
+    graph = tracer.tape.graph(inputs, results, tracer.effects)
     return Part(graph, graph.outputs, compiled=compiled)
 
 

@@ -16,11 +16,11 @@ from gradgrad._effects.walk import nodes_below
 from gradgrad._optim.compiled import Backward, Compiled, Programs
 from gradgrad._optim.linearisation import Eager, Linearisation, evaluate, flat
 from gradgrad._optim.programs import structure
-from gradgrad._optim.shadow import Shadow
+from gradgrad._optim.tracer import ResidualTracer
 from gradgrad._optim.weights import Weights
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._trace.recorder import Recorder
+from gradgrad._trace.tracer import Tracer
 
 _KEPT_PROGRAMS = 8
 _CALLS_FOR_EACH_TABLE = 200
@@ -31,12 +31,12 @@ class _Cache(threading.local):
     def __init__(self) -> None:
         self.programs: OrderedDict[Any, Programs] = OrderedDict()  # By their graph's structure.
         self._calls = 0
-        self._parent: Recorder | None = None
+        self._parent: Tracer | None = None
 
-    def parent(self) -> Recorder:
-        """A recorder whose table of shapes grows with each new size, so it is renewed at times."""
+    def parent(self) -> Tracer:
+        """A tracer whose table of shapes grows with each new size, so it is renewed at times."""
         if self._parent is None or not self._calls % _CALLS_FOR_EACH_TABLE:
-            self._parent = Recorder()
+            self._parent = Tracer()
         self._calls += 1
         return self._parent
 
@@ -57,7 +57,7 @@ class Residuals:
         self._function, self._weights = function, weights
         self._replay: Compiled | None = None
         self._first_key: Any = None
-        self._is_recordable = True
+        self._is_traceable = True
 
     @property
     def replays(self) -> bool:
@@ -76,37 +76,37 @@ class Residuals:
         if self._replay is not None:
             self._replay.values = self._replay.evaluate()
             return self._replay
-        if not self._is_recordable:
+        if not self._is_traceable:
             return Eager(self._function, evaluate(self._function), self._weights)
-        shadow = Shadow(self._weights.parameters, _cache.parent())
+        tracer = ResidualTracer(self._weights.parameters, _cache.parent())
         outputs = None
         # `Subclass(tensor)` fails under any dispatch mode. An error of the user's comes again.
-        with suppress(RuntimeError), shadow.following():
+        with suppress(RuntimeError), tracer.following():
             outputs = evaluate(self._function)
         if outputs is None:
-            self._is_recordable = False
+            self._is_traceable = False
             return self.linearised()
         compiled, is_opaque = None, _has_custom_backward(outputs)
         # Whatever fails here is done again by autograd, which raises if the fault is the user's.
         with suppress(Exception):
-            compiled = shadow.is_complete and self._compile(shadow, outputs, is_opaque=is_opaque)
+            compiled = tracer.is_complete and self._compile(tracer, outputs, is_opaque=is_opaque)
         if not compiled:
-            self._is_recordable = False
+            self._is_traceable = False
             return Eager(self._function, outputs, self._weights)
         # Python that has seen a value may do something else at other weights.
-        if not (shadow.has_leaked or is_opaque):
+        if not (tracer.has_leaked or is_opaque):
             self._replay = compiled
         return compiled
 
     def _compile(
-        self, shadow: Shadow, outputs: list[Tensor], *, is_opaque: bool
+        self, tracer: ResidualTracer, outputs: list[Tensor], *, is_opaque: bool
     ) -> Compiled | None:
         weights, seeds = self._weights, _probes(outputs)
         results, backwards = list(outputs), list[Backward]()
         gradient = torch.zeros_like(weights.read())
         for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True)):
-            shadow.vary(seed)
-            with shadow.following(), higher_order():
+            tracer.vary(seed)
+            with tracer.following(), higher_order():
                 found = pull_back([output], weights.parameters, [seed], attach=False)
             if output.numel() and (reached := [g for g in found if g is not None]):
                 numbers = count(len(results))
@@ -115,10 +115,10 @@ class Residuals:
                 results += reached
                 gradient += weights.joined(found)
         with without_function_modes():
-            recorded = shadow.graph([seeds[backward.residual] for backward in backwards], results)
-            if recorded is None:
+            traced = tracer.graph([seeds[backward.residual] for backward in backwards], results)
+            if traced is None:
                 return None
-            graph, inputs = recorded
+            graph, inputs = traced
             key = structure(graph), *backwards, *weights.sizes
             self._first_key = self._first_key or key
             # A graph that changes with the weights would be compiled for a single use.

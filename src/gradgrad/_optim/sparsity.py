@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradgrad._effects.calls import FORM_ONLY, name_of
 from gradgrad._ir.graph import Graph, Node, Value, map_values
-from gradgrad._optim.shadow import INDEXING
+from gradgrad._optim.tracer import INDEXING
 
 aten = torch.ops.aten
 

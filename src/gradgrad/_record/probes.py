@@ -69,50 +69,50 @@ def refusal(error: Exception) -> Untraceable:
 
 def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Outcome]:
     """Run `whole`, and learn about its last step."""
-    recorder, (op, positions), alone = trace.recorder, whole.steps[-1], len(whole.steps) == 1
+    tracer, (op, positions), alone = trace.tracer, whole.steps[-1], len(whole.steps) == 1
     source, drawing = Source({}), []
 
     def supply(random: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         drawing.append((random, args, kwargs))
         form = args[0] if args and isinstance(args[0], Tensor) else None
-        like = recorder.tape.apply(random, *recorder.read(tuple(args)), **kwargs)
-        return recorder.tensors(like[1] if type(like) is tuple and form is not None else like)
+        like = tracer.tape.apply(random, *tracer.read(tuple(args)), **kwargs)
+        return tracer.tensors(like[1] if type(like) is tuple and form is not None else like)
 
     # Autograd lets nothing write to a leaf.
-    inputs = [recorder.with_history(x) if x.requires_grad and alone else x for x in trace.inputs]
+    inputs = [tracer.with_history(x) if x.requires_grad and alone else x for x in trace.inputs]
     with trace.running():
         earlier = structure((), whole.forms) if alone else _without_last(whole)
         args = earlier.replay(inputs, trace.numbers, positions)
-        start, flags = len(recorder.tape.nodes), [x.requires_grad for x in args]
+        start, flags = len(tracer.tape.nodes), [x.requires_grad for x in args]
         histories = [x.grad_fn for x in args]
         with supplying(supply) if alone else nullcontext():
             parts = Parts([op.run(args, trace.numbers[len(trace.numbers) - len(op.scalars) :])])
-    nodes = recorder.tape.nodes[start:]
-    if any(is_random(node) for node in recorder.effects):
+    nodes = tracer.tape.nodes[start:]
+    if any(is_random(node) for node in tracer.effects):
         raise Untraceable("draws at random inside a loop or a backward pass")
     sizes = (size for node in nodes for value in node.results if value for size in value.shape)
-    free = recorder.shapes.sizes.symbols.keys()
+    free = tracer.shapes.sizes.symbols.keys()
     if any(not isinstance(size, int) and not size.free_symbols <= free for size in sizes):
         raise Untraceable("gives a result whose shape depends on data", "Use torch.where.")
-    memories = [recorder.cell(x).memory for x in args]
-    written = [index for index, memory in enumerate(memories) if memory in recorder.written]
+    memories = [tracer.cell(x).memory for x in args]
+    written = [index for index, memory in enumerate(memories) if memory in tracer.written]
     if not written and any(x.requires_grad != was for x, was in zip(args, flags, strict=True)):
         raise Untraceable("changes a tensor in place")
 
     op.weight = max(op.weight, sum(_LOOP if isinstance(node.op, Loop) else 1 for node in nodes))
-    op.checks = bool(recorder.effects)
+    op.checks = bool(tracer.effects)
     op.may_fail = op.checks or any(map(_may_fail, nodes))
     if alone:
-        with recorder:
+        with tracer:
             _learn_backward(op, histories, parts.tensors)
     described = []
     for y in parts.tensors:
-        memory = recorder.cell(y).memory
+        memory = tracer.cell(y).memory
         base = memories.index(memory) if alone and memory in memories else None
         described.append((_form(y), base, base is not None and y is args[base]))
     op.is_view = any(base is not None for _, base, _ in described)
 
-    resolved = recorder.shapes.sizes.resolved
+    resolved = tracer.shapes.sizes.resolved
 
     def spelled(item: Any) -> Any:
         if isinstance(item, Tensor):

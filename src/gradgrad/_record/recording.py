@@ -90,7 +90,7 @@ class Structure:
         self.scalars += [scalar for op, _ in self.steps for scalar in op.scalars]
         self.weight = sum(op.weight for op, _ in self.steps)
         self.probes: Any = None
-        self.habits: Any = None
+        self.usage: Any = None
         self.lines: list[Location | None] = []  # Of each step, for a dump.
 
     def replay(

@@ -23,7 +23,7 @@ from gradgrad._torch.placeholders import subclasses_are_on
 _KEPT_SIGNATURES = 1024
 
 
-class _Repeat(NamedTuple):
+class _KnownCall(NamedTuple):
     op: NotedOp
     numbers: Any
     layout: Layout
@@ -34,7 +34,7 @@ class _Repeat(NamedTuple):
 # Such as `contiguous` or `to`, where there is nothing to do.
 _ITSELF: Any = object()
 # By function, and then by signature.
-Repeats = dict[tuple[Any, ...], _Repeat]
+Repeats = dict[tuple[Any, ...], _KnownCall]
 REPEATS: dict[Any, Repeats] = {}
 
 
@@ -127,4 +127,4 @@ def learn(session: Session, func: Any, args: Any, kwargs: Any, result: Any, star
         repeats.clear()
     view = handle.path[-1] if handle.path else None
     made = slot.op, slot.numbers, slot.layout, real_class(type(result)), view
-    repeats[key] = _ITSELF if is_itself else _Repeat(*made)  # type: ignore[arg-type]
+    repeats[key] = _ITSELF if is_itself else _KnownCall(*made)  # type: ignore[arg-type]

@@ -15,10 +15,10 @@ from gradgrad._record.recording import Structure
 from gradgrad._record.variants import Match
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression
-from gradgrad._torch.tracing import recordable
+from gradgrad._torch.tracing import traceable
 from gradgrad._trace.calls import CallMode
-from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.tracer import Tracer
 
 
 class Trace:
@@ -28,48 +28,48 @@ class Trace:
     """
 
     def __init__(self, structure: Structure, numbers: Sequence[Any], labels: Sequence[Any]) -> None:
-        recorder = self.recorder = Recorder()
+        tracer = self.tracer = Tracer()
         self.numbers: list[Any] = list(numbers)
         self.lifted: list[int] = []  # The numbers that are inputs, after the structure's own.
         self.symbols: dict[Any, int] = {}
         sizes: dict[Any, Any] = {}
         for position, (label, value) in enumerate(zip(labels, numbers, strict=True)):
             if label is not None and (scalar := structure.scalars[position]) is not None:
-                self.numbers[position] = recorder.placeholder((), *scalar)
+                self.numbers[position] = tracer.placeholder((), *scalar)
                 self.lifted.append(position)
             elif label is not None and type(value) is int and abs(value) > 1:
                 if label not in sizes:
-                    sizes[label] = recorder.shapes.sizes.new(abs(value))
+                    sizes[label] = tracer.shapes.sizes.new(abs(value))
                 self.numbers[position] = sizes[label] if value > 0 else -sizes[label]
         self._sizes = {p: expression(n) for p, n in enumerate(self.numbers) if p not in self.lifted}
         self.inputs: list[Tensor] = []
         rest = iter(self.numbers)
         for form in structure.forms:
             shape = [next(rest) for _ in form.axes]
-            tensor = recorder.placeholder(shape, form.dtype, form.device, form.strides(shape))
+            tensor = tracer.placeholder(shape, form.dtype, form.device, form.strides(shape))
             self.inputs.append(tensor.requires_grad_(form.requires_grad))
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        recorder = self.recorder
+        tracer = self.tracer
         with (
             clean_slate(),
             eagerly(),
             one_call(alone=True),
-            recordable(),
-            recorder,
-            CallMode(recorder),
+            traceable(),
+            tracer,
+            CallMode(tracer),
             higher_order(),
         ):
             yield
-        if recorder.refusals:
-            raise recorder.refusals[0].copy()
-        if recorder.captured:
+        if tracer.refusals:
+            raise tracer.refusals[0].copy()
+        if tracer.captured:
             raise Untraceable("reads a tensor that it was not given")
 
     def match(self, ignored: Sequence[int] = ()) -> Match:
         """The test of a call's numbers. Those at `ignored` may be anything."""
-        sizes, source = self.recorder.shapes.sizes, Source({})
+        sizes, source = self.tracer.shapes.sizes, Source({})
         self.symbols.update((s, n) for s, n in sizes.symbols.items() if sizes.resolved(s) == s)
         defined: dict[sympy.Symbol, str] = {}
         fixed, tests = {}, []

@@ -27,7 +27,7 @@ from gradgrad._torch.interception import in_forward_mode, without_function_modes
 from gradgrad._torch.nodes import kind_of
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.tracing import autocast_is_on
-from gradgrad._trace.recorder import Recorder, current_recorder
+from gradgrad._trace.tracer import Tracer, current_tracer
 
 _MOST_COLUMNS = 1 << 16  # Of all derivatives together.
 
@@ -47,9 +47,9 @@ class Pull(NamedTuple):
 class Gradients(TorchFunctionMode):
     """Serves the calls of one trace, but for those whose numbers are in `spared`."""
 
-    def __init__(self, recorder: Recorder, supply: Supply, spared: Collection[int]) -> None:
+    def __init__(self, tracer: Tracer, supply: Supply, spared: Collection[int]) -> None:
         super().__init__()
-        self.recorder, self.ancestry, self.follower = recorder, Ancestry(), Follower(recorder.tape)
+        self.tracer, self.ancestry, self.follower = tracer, Ancestry(), Follower(tracer.tape)
         self.fields: list[Node] = []
         self.targets: list[Edge] = []  # Of every call.
         self.pairs: set[tuple[int, int]] = set()  # Each field, and what it is differentiated by.
@@ -74,9 +74,9 @@ class Gradients(TorchFunctionMode):
             stops = op is torch.ops.aten.detach.default or not torch.is_grad_enabled()
             for x in tensors_in((args, kwargs)):
                 if x.requires_grad and stops:
-                    self.follower.expose(self.recorder.value_of(x))
+                    self.follower.expose(self.tracer.value_of(x))
                 if x.requires_grad and not self.serving:
-                    self.follower.vary(self.recorder.value_of(x))
+                    self.follower.vary(self.tracer.value_of(x))
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class Gradients(TorchFunctionMode):
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         for y in outputs:
-            self.follower.expose(self.recorder.value_of(y))
+            self.follower.expose(self.tracer.value_of(y))
         _require_builtin([y.grad_fn for y in outputs], ())
 
     def __torch_function__(
@@ -96,7 +96,7 @@ class Gradients(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.register_hook:
             raise Unproved
-        if func is not torch.autograd.grad or current_recorder() is not self.recorder:
+        if func is not torch.autograd.grad or current_tracer() is not self.tracer:
             return func(*args, **(kwargs or {}))
         self._calls += 1
         try:
@@ -111,7 +111,7 @@ class Gradients(TorchFunctionMode):
         self.targets += [target for target in dict.fromkeys(targets) if target not in self.targets]
         for seed in tensors_in(options["grad_outputs"]):
             if seed.requires_grad:
-                self.follower.vary(self.recorder.value_of(seed))
+                self.follower.vary(self.tracer.value_of(seed))
         is_usual = all(isinstance(x, Tensor) for x in inputs) and not options["is_grads_batched"]
         is_usual &= not (autocast_is_on() or transforms_active() or in_forward_mode())
         cuts = self.ancestry.cuts(ends, targets) if is_usual else []
@@ -176,7 +176,7 @@ class Gradients(TorchFunctionMode):
         for node, cotangent in pulled.items():
             if not self.ancestry.depends(node, target):
                 continue
-            weights = self.follower.constants(self.recorder.value_of(cotangent), rows)
+            weights = self.follower.constants(self.tracer.value_of(cotangent), rows)
             self._note(node, weights)
             for index, (weight, form) in enumerate(zip(weights, self._columns[node], strict=True)):
                 if weight.constant is None:
@@ -214,7 +214,7 @@ class Gradients(TorchFunctionMode):
             raise Unproved
         with self._unwatched():
             result = self._supply(self, columns, x)
-        self.follower.declare(self.recorder.value_of(result), columns, rows)
+        self.follower.declare(self.tracer.value_of(result), columns, rows)
         if attached:
             assert result.grad_fn is not None
             self.ancestry.derived[result.grad_fn] = [self.fields[field] for field in fields]

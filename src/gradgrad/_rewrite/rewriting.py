@@ -35,7 +35,7 @@ def in_taylor_mode(
         supply: Supply, spared: Collection[int]
     ) -> tuple[Trace, list[Tensor], list[TaylorPass]]:
         trace = Trace(structure, numbers, labels)
-        gradients = Gradients(trace.recorder, supply, spared)
+        gradients = Gradients(trace.tracer, supply, spared)
         with trace.running(), gradients.running():
             values = structure.replay(trace.inputs, trace.numbers, outputs)
         gradients.finish(values)

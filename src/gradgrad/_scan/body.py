@@ -2,7 +2,7 @@
 
 The step runs once, on stand-ins, and keeps its autograd graph. To differentiate it, autograd walks
 that graph while the same tape records, so `detach`, `no_grad` and custom backwards all hold, and no
-recorded graph is ever differentiated. The step of each order is a slice of the one tape.
+traced graph is ever differentiated. The step of each order is a slice of the one tape.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._ir.graph import Graph, Node
-from gradgrad._scan.recording import StepRecorder
+from gradgrad._scan.tracer import StepTracer
 from gradgrad._torch.hooks import as_bare_leaves
 
 
@@ -26,7 +26,7 @@ class StepBody:
     In a derivative the three kinds swap sides: `ys` become `xs`, and sums become invariants.
     """
 
-    tape: StepRecorder
+    tape: StepTracer
     carries: list[Tensor]
     xs: list[Tensor]
     invariants: list[Tensor]

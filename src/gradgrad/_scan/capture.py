@@ -12,14 +12,14 @@ from gradgrad._effects.draws import DrawTape
 from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._ir.graph import Loop, Value
 from gradgrad._scan.body import StepBody
-from gradgrad._scan.recording import StepRecorder
 from gradgrad._scan.steps import StepFunction, Tensors, Unrollable
+from gradgrad._scan.tracer import StepTracer
 from gradgrad._torch.functorch import inside_custom_function, transforms_active, unwrapped
 from gradgrad._torch.interception import dispatch_modes, without_function_modes
 from gradgrad._torch.pytree import map_tensors, tree_leaves
 from gradgrad._torch.standins import StandIn
 from gradgrad._trace.calls import CallMode
-from gradgrad._trace.recorder import current_recorder, is_ordinary
+from gradgrad._trace.tracer import current_tracer, is_ordinary
 
 _DESCRIBES = frozenset(
     {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")}
@@ -31,7 +31,7 @@ def capture(
     step: StepFunction, carries: Tensors, xs: Tensors, invariants: Tensors
 ) -> tuple[StepBody, list[Tensor]]:
     """The body of `step`, and the tensors that it closes over, which are its last invariants."""
-    tape, transformed = StepRecorder(current_recorder()), transforms_active()
+    tape, transformed = StepTracer(current_tracer()), transforms_active()
     attach = torch.is_grad_enabled()
     lifting = _Lifting(tape, transformed)
     # A carry that does not require grad yet may do so after a step.
@@ -82,7 +82,7 @@ def capture(
     return body, [*originals, *direct]
 
 
-def _depends_on_own_data(tape: StepRecorder, y: Tensor) -> bool:
+def _depends_on_own_data(tape: StepTracer, y: Tensor) -> bool:
     def symbols(values: Iterable[Value | None]) -> set[Any]:
         sizes = (size for value in values if value for size in value.shape)
         return set().union(*(size.free_symbols for size in sizes if not isinstance(size, int)))
@@ -111,14 +111,14 @@ def _without_scalar_tensors(table: StandIn, index: Any) -> tuple[Tensor, Any]:
 class _Lifting:
     """Swaps each tensor from outside the step for a new leaf, which has no history or hooks."""
 
-    def __init__(self, tape: StepRecorder, transformed: bool) -> None:
+    def __init__(self, tape: StepTracer, transformed: bool) -> None:
         self._tape, self._transformed = tape, transformed
         self.pairs: dict[int, tuple[Tensor, Tensor]] = {}
 
     def before(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        if func in _DESCRIBES or current_recorder() is not self._tape:
+        if func in _DESCRIBES or current_tracer() is not self._tape:
             return args, kwargs
         args, kwargs = map_tensors(self.lifted, (args, kwargs))
         if func in DIFFERENTIATES and (

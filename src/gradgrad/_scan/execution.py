@@ -10,30 +10,30 @@ from torch import Tensor
 from gradgrad._backend.loops import run_loop
 from gradgrad._backend.replay import Replay
 from gradgrad._ir.graph import Loop, is_random
-from gradgrad._scan.recording import StepRecorder
 from gradgrad._scan.steps import Tensors, python_loop
+from gradgrad._scan.tracer import StepTracer
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.tracing import is_batched, without_autocast
-from gradgrad._trace.recorder import Recorder, current_recorder
 from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.tracer import Tracer, current_tracer
 
 
 def execute(
     loop: Loop, carries: Tensors, xs: Tensors, invariants: Tensors, length: int
 ) -> tuple[Tensor, ...]:
     """The last carries and the stacked `ys`. Autograd must be off."""
-    recorder = current_recorder()
+    tracer = current_tracer()
     with without_function_modes(), without_autocast():
-        if recorder is None:
+        if tracer is None:
             return tuple(_run(loop, carries, xs, invariants, length))
         if not transforms_active() and any(map(is_batched, (*carries, *xs, *invariants))):
             cure = "Use torch.func.jacrev or torch.vmap."
-            recorder.refuse(Untraceable("differentiates a loop with batched gradients", cure))
+            tracer.refuse(Untraceable("differentiates a loop with batched gradients", cure))
         if transforms_active():
             counts = len(carries), len(xs)
             return _Batched.apply(loop, counts, length, *carries, *xs, *invariants)
-        return tuple(_record(recorder, loop, carries, xs, invariants, length))
+        return tuple(_emit(tracer, loop, carries, xs, invariants, length))
 
 
 def _run(loop: Loop, carries: Tensors, xs: Tensors, invariants: Tensors, length: int) -> Tensors:
@@ -53,8 +53,8 @@ def _run(loop: Loop, carries: Tensors, xs: Tensors, invariants: Tensors, length:
     return [*(carry.clone() for carry in results[:count]), *results[count:]]
 
 
-def _record(
-    recorder: Recorder, loop: Loop, carries: Tensors, xs: Tensors, invariants: Tensors, length: int
+def _emit(
+    tracer: Tracer, loop: Loop, carries: Tensors, xs: Tensors, invariants: Tensors, length: int
 ) -> Tensors:
     body, count = loop.body, len(carries)
     read = {*body.outputs, *(value for node in body.nodes for value in node.reads())}
@@ -63,15 +63,15 @@ def _record(
     invariants = [x for x, value in zip(invariants, whole, strict=True) if value in read]
     inputs = body.inputs[:count] + [value for value in body.inputs[count:] if value in read]
 
-    size = recorder.shapes.sizes.symbolic
+    size = tracer.shapes.sizes.symbolic
     results: list[Any] = [(carry.shape, carry.dtype, carry.device) for carry in carries]
     results += [((length, *map(size, y.shape)), y.dtype, y.device) for y in body.outputs[count:]]
     loop = replace(loop, body=replace(body, inputs=inputs))
-    position = len(recorder.tape.nodes)
-    recorded = recorder.record(loop, (list(carries), xs, invariants, length), results)
+    position = len(tracer.tape.nodes)
+    traced = tracer.emit(loop, (list(carries), xs, invariants, length), results)
     if any(map(is_random, body.nodes)):
-        recorder.effects += [node for node in recorder.tape.nodes[position:] if node.op is loop]
-    return recorded
+        tracer.effects += [node for node in tracer.tape.nodes[position:] if node.op is loop]
+    return traced
 
 
 class _Batched(torch.autograd.Function):
@@ -100,7 +100,7 @@ class _Batched(torch.autograd.Function):
         xs = [x if axis is None else x.movedim(axis, 1) for x, axis in xs]
         invariants = [x if axis is None else x.movedim(axis, 0) for x, axis in invariants]
 
-        tape, body = StepRecorder(current_recorder()), Replay(loop.body)
+        tape, body = StepTracer(current_tracer()), Replay(loop.body)
         sizes = tuple(map(tape.shapes.sizes.symbolic, loop.body.sizes))
         inputs = [*map(tape.like, carries), *(tape.like(x, sliced=True) for x in xs)]
         inputs += map(tape.like, invariants)

@@ -36,7 +36,7 @@ def is_unrolled() -> bool:
 
 def traced_steps() -> int:
     """How many steps of scans are being traced now, one inside the other."""
-    return sum(getattr(mode, "records_step", False) for mode in dispatch_modes())
+    return sum(getattr(mode, "traces_step", False) for mode in dispatch_modes())
 
 
 def unroll_steps_since(depth: int) -> None:
@@ -47,7 +47,7 @@ def unroll_steps_since(depth: int) -> None:
 
 def is_traced() -> bool:
     """Whether a loop would now become a node of a compiled graph."""
-    return _may_be_a_node() and any(getattr(mode, "records", False) for mode in dispatch_modes())
+    return _may_be_a_node() and any(getattr(mode, "traces", False) for mode in dispatch_modes())
 
 
 def _may_be_a_node() -> bool:

@@ -40,7 +40,7 @@ class Propagation:
 
     def __init__(self, channels: Channels) -> None:
         self._algebra = Algebra(channels, max(channels.orders, default=0))
-        self._table = _Table({}, None, lambda jet: jet)
+        self._table = _Jets({}, None, lambda jet: jet)
 
     def seed(self, edge: GradientEdge, jet: Jet) -> None:
         """Give a tensor its jet, before any output that depends on it is asked for."""
@@ -55,11 +55,11 @@ class Propagation:
         return self._algebra.expanded(table.at(edge.node, edge.output_nr), shape)
 
 
-class _Table:
+class _Jets:
     """The jet of each result of each node, over those of the walk that this one serves."""
 
     def __init__(
-        self, jets: dict[Any, list[Jet]], outer: "_Table | None", view: Callable[[Jet], Jet]
+        self, jets: dict[Any, list[Jet]], outer: "_Jets | None", view: Callable[[Jet], Jet]
     ) -> None:
         self.jets = jets  # An empty list marks a node that does not vary.
         self._outer, self._view = outer, view
@@ -76,14 +76,14 @@ class _Table:
 
 
 def _follow(
-    outer: _Table | None,
+    outer: _Jets | None,
     tensors: Sequence[Tensor],
     algebra: Algebra,
     given: dict[Node, list[Jet]] | None = None,
     view: Callable[[Jet], Jet] | None = None,
 ) -> list[Jet]:
     given = given or {}
-    table = _Table(dict(given), outer, lambda jet: algebra.truncated(view(jet) if view else jet))
+    table = _Jets(dict(given), outer, lambda jet: algebra.truncated(view(jet) if view else jet))
     last = [t.grad_fn for t in tensors if t.grad_fn is not None]
     nodes = upstream(last, given if outer is None else table)
     # Under `no_grad` nothing else holds a jet, so dropping it after its last use frees it.
@@ -98,7 +98,7 @@ def _follow(
     return [table.at(t.grad_fn, t.output_nr) for t in tensors]
 
 
-def _pushed(node: Node, edges: Edges, table: _Table, algebra: Algebra) -> list[Jet]:
+def _pushed(node: Node, edges: Edges, table: _Jets, algebra: Algebra) -> list[Jet]:
     inputs = [table.at(parent, place) for parent, place in edges]
     if not any(inputs):
         return []

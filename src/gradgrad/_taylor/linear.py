@@ -32,7 +32,7 @@ def summed(step: JetNode, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     )
 
 
-class _Call:
+class _SavedArguments:
     """A linear operator's saved arguments, with the help that its rule needs for one channel."""
 
     def __init__(self, step: JetNode) -> None:
@@ -61,7 +61,7 @@ class _Call:
         return self.saved.index.expand(*self.lead, *self.saved.index.shape)
 
 
-def _indexed(call: _Call, t: Tensor) -> Tensor:
+def _indexed(call: _SavedArguments, t: Tensor) -> Tensor:
     indices = list(call.saved.indices)
     if not call.lead:
         return aten.index(t, indices)
@@ -69,7 +69,7 @@ def _indexed(call: _Call, t: Tensor) -> Tensor:
     return aten.index(t.movedim(0, -1), indices).movedim(-1, 0)
 
 
-def _index_put(call: _Call, t: Tensor, values: Tensor) -> Tensor:
+def _index_put(call: _SavedArguments, t: Tensor, values: Tensor) -> Tensor:
     indices, accumulate = list(call.saved.indices), call.saved.accumulate
     if not call.lead:
         return aten.index_put(t, indices, values, accumulate)
@@ -78,7 +78,7 @@ def _index_put(call: _Call, t: Tensor, values: Tensor) -> Tensor:
     )
 
 
-def _extreme(call: _Call, t: Tensor) -> Tensor:
+def _extreme(call: _SavedArguments, t: Tensor) -> Tensor:
     """Ties share the derivative equally, as in PyTorch's backward."""
     x, axes = call.saved.self, call.axes()
     best = call.saved.result.reshape(
@@ -88,21 +88,21 @@ def _extreme(call: _Call, t: Tensor) -> Tensor:
     return summed(call.step, t * (chosen / chosen.sum(axes, keepdim=True)), axes)
 
 
-def _chosen(call: _Call, t: Tensor) -> Tensor:
+def _chosen(call: _SavedArguments, t: Tensor) -> Tensor:
     axis, indices = call.axis(), call.saved.indices
     indices = indices if indices.dim() == call.rank else indices.unsqueeze(axis)
     return t.gather(axis, indices.expand(*call.lead, *indices.shape)).reshape(call.shape)
 
 
-def _mean(call: _Call, t: Tensor, axes: Sequence[int]) -> Tensor:
+def _mean(call: _SavedArguments, t: Tensor, axes: Sequence[int]) -> Tensor:
     return t.mean([*axes], keepdim=len(call.step.shape) == call.rank)
 
 
-def _permuted(call: _Call, t: Tensor) -> Tensor:
+def _permuted(call: _SavedArguments, t: Tensor) -> Tensor:
     return t.permute([0] * len(call.lead) + call.axes("dims"))
 
 
-def _repeated(call: _Call, t: Tensor) -> Tensor:
+def _repeated(call: _SavedArguments, t: Tensor) -> Tensor:
     new_axes = (1,) * (len(call.step.shape) - call.rank)
     lifted = t.reshape(*call.lead, *new_axes, *call.step.input_shape())
     return lifted.repeat(*(1,) * len(call.lead), *call.saved.repeats)
@@ -162,7 +162,7 @@ _WRITES: dict[str, Callable[..., Tensor]] = {
 
 def _mapping(apply: Callable[..., Any]) -> Callable[[JetNode], Any]:
     def each_channel(step: JetNode) -> Any:
-        call = _Call(step)
+        call = _SavedArguments(step)
         if call.rank == 0:  # A number has no axis to count from the end.
             return NotImplemented
         jets: list[Jet] = [{} for _ in step.results]
@@ -182,7 +182,7 @@ def _writing(apply: Callable[..., Tensor]) -> Callable[[JetNode], Any]:
     def each_channel(step: JetNode) -> Any:
         if not step.inputs[1] or not step.shape or not step.input_shape(1):
             return NotImplemented
-        call, target, source, jet = _Call(step), step.full(0), step.full(1), {}
+        call, target, source, jet = _SavedArguments(step), step.full(0), step.full(1), {}
         for c in target | source:
             present = source[c] if c in source else target[c]
             call.lead = step.lead(c, present)

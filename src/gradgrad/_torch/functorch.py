@@ -42,7 +42,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 def tracing() -> bool:
     """Whether operators are being recorded on tensors that hold no data."""
     modes: list[Any] = dispatch_modes()
-    return any(getattr(mode, "records", False) or mode.is_infra_mode() for mode in modes)
+    return any(getattr(mode, "traces", False) or mode.is_infra_mode() for mode in modes)
 
 
 def inside_custom_function() -> bool:

@@ -18,14 +18,14 @@ ModuleHooks, MODULE_HOOK_SETUP = BackwardHook, "_apply_on_tensors"
 _ROOTS = "gradgrad_roots"
 
 
-class _Thread(threading.local):
+class _Isolation(threading.local):
     is_isolated = False
 
     def __init__(self) -> None:
         self.held: dict[str, Any] = {}
 
 
-_thread = _Thread()
+_thread = _Isolation()
 # Unlike Python's thread-local state, PyTorch's follows a pass to the threads of its devices.
 _NAMES = "_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls", "_remove_obj_from_tls"
 _accessors: list[Any] = (

@@ -48,7 +48,7 @@ _OF_A_TENSOR: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Unsupported(Exception):
+class _Untranslatable(Exception):
     pass
 
 
@@ -65,8 +65,8 @@ class Translation(NamedTuple):
 def translated(script: Any) -> Translation | None:
     """`None` if the script holds anything that is not in the tables above."""
     try:
-        return _Writer(script).translation()
-    except _Unsupported:
+        return _PythonWriter(script).translation()
+    except _Untranslatable:
         return None
 
 
@@ -74,7 +74,7 @@ def _fail(*message: Any) -> None:
     raise RuntimeError(str(message[0]))
 
 
-class _Writer:
+class _PythonWriter:
     def __init__(self, script: Any) -> None:
         self._script, self._graph = script, script.inlined_graph
         self._lines: list[str] = []
@@ -137,7 +137,7 @@ class _Writer:
             elif kind in ("prim::TupleUnpack", "prim::ListUnpack"):
                 self._assign(depth, results, [f"*{given[0]}"])
             elif not self._modules.keys().isdisjoint(given):
-                raise _Unsupported
+                raise _Untranslatable
             elif not results:
                 self._line(depth, self._value(node, given))
             else:
@@ -148,12 +148,12 @@ class _Writer:
         if kind == "prim::Constant":
             value = node.output().toIValue()
             if isinstance(value, torch.Tensor):
-                raise _Unsupported
+                raise _Untranslatable
             return f"[*{self._constant(value)}]" if type(value) is list else self._constant(value)
         if kind == "prim::RaiseException":
             return f"{self._constant(_fail)}({', '.join(given)})"
         if kind == "prim::TupleConstruct" and "NamedTuple" in str(node.output().type()):
-            raise _Unsupported
+            raise _Untranslatable
         types = [value.type().kind() for value in node.inputs()]
         if types[:1] == ["TensorType"] and kind in _OF_A_TENSOR:
             return f"{self._constant(_OF_A_TENSOR[kind])}({', '.join(given)})"
@@ -163,7 +163,7 @@ class _Writer:
         if kind in _PYTHON and (not on_tensors or kind in ("aten::__is__", "aten::__isnot__")):
             return f"{self._constant(_PYTHON[kind])}({', '.join(given)})"
         if not kind.startswith("aten::") or "Tensor" not in node.schema().rpartition("->")[2]:
-            raise _Unsupported
+            raise _Untranslatable
         schema = torch._C.parse_schema(node.schema())
         op = getattr(getattr(torch.ops.aten, kind[6:]), schema.overload_name or "default")
         pairs = zip(schema.arguments, given, strict=False)

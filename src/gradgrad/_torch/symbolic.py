@@ -32,7 +32,7 @@ _DECISIONS = (
 )
 
 
-class _Node(SymNode):
+class _CachingSymNode(SymNode):
     answers: dict[Any, Any]
     sizes: "Sizes"
 
@@ -44,7 +44,7 @@ class _Node(SymNode):
 def _remember(name: str, key: Callable[..., Any]) -> None:
     method: Any = getattr(SymNode, name, None)
 
-    def remembered(self: _Node, *args: Any) -> Any:
+    def remembered(self: _CachingSymNode, *args: Any) -> Any:
         question = name, key(*args)
         known = self.answers.get(question)
         if known is None:
@@ -56,7 +56,7 @@ def _remember(name: str, key: Callable[..., Any]) -> None:
         return known[0]
 
     if method is not None:
-        setattr(_Node, name, remembered)
+        setattr(_CachingSymNode, name, remembered)
 
 
 for _name in _ARITHMETIC:
@@ -75,7 +75,7 @@ class Sizes:
     def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)
         self.symbols: dict[sympy.Symbol, int] = {}
-        self._nodes: dict[Any, _Node] = {}
+        self._nodes: dict[Any, _CachingSymNode] = {}
 
     def new(self, traced: int) -> torch.SymInt:
         """A size that may be any number from 2 up, and is `traced` in this call."""
@@ -84,10 +84,10 @@ class Sizes:
         self.symbols[symbol] = traced
         return self.settled(self.env.create_symintnode(symbol, hint=traced))
 
-    def unique(self, node: Any) -> _Node:
+    def unique(self, node: Any) -> _CachingSymNode:
         key = node.expr, node.pytype, node.constant is None
         if key not in self._nodes:
-            twin = self._nodes[key] = _Node.__new__(_Node)
+            twin = self._nodes[key] = _CachingSymNode.__new__(_CachingSymNode)
             vars(twin).update(vars(node), answers={}, sizes=self)
         return self._nodes[key]
 

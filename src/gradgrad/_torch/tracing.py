@@ -76,7 +76,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def recordable() -> Iterator[None]:
+def traceable() -> Iterator[None]:
     """Autograd on this thread, with no use of strides, and no cast kept from another call."""
     cached = torch.is_autocast_cache_enabled()
     try:

@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradgrad._effects.calls import BACKWARD, READS_DATA
 from gradgrad._torch.standins import without_dispatch_modes
-from gradgrad._trace.recorder import Recorder, current_recorder
 from gradgrad._trace.refusal import Untraceable, reading_data
+from gradgrad._trace.tracer import Tracer, current_tracer
 
 _REFUSED = {
     **dict.fromkeys(BACKWARD, "calls backward()"),
@@ -22,9 +22,9 @@ _REFUSED = {
 
 
 class CallMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._tracer = tracer
 
     def __torch_function__(
         self,
@@ -33,16 +33,16 @@ class CallMode(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
+        kwargs, tracer = kwargs or {}, self._tracer
         if func in READS_DATA:
-            if not (current_recorder() or recorder).is_constant(args[0]):
-                recorder.refuse(reading_data(READS_DATA[func]))
+            if not (current_tracer() or tracer).is_constant(args[0]):
+                tracer.refuse(reading_data(READS_DATA[func]))
             with without_dispatch_modes():
                 return func(*args, **kwargs)
         if func in _REFUSED:
-            recorder.refuse(Untraceable(_REFUSED[func]))
-        # The step of a scan has a recorder of its own.
-        own = func is Tensor.register_hook and current_recorder() is recorder
-        if own and recorder.cell(args[0]).memory.source is args[0]:
-            recorder.refuse(Untraceable("registers a hook on a tensor from outside"))
+            tracer.refuse(Untraceable(_REFUSED[func]))
+        # The step of a scan has a tracer of its own.
+        own = func is Tensor.register_hook and current_tracer() is tracer
+        if own and tracer.cell(args[0]).memory.source is args[0]:
+            tracer.refuse(Untraceable("registers a hook on a tensor from outside"))
         return func(*args, **kwargs)

@@ -12,7 +12,7 @@ class SourceLines:
         self._lines: Makers[Location] = Makers()
 
     def next(self) -> Location:
-        """Call it once for each node, as that is recorded."""
+        """Call it once for each node, as that is traced."""
         forward = None if (node := running_node()) is None else self._lines.of(node)
         where = forward or current_line.get() or user_location()
         # Autograd makes an operator's node just before a dispatch mode sees that operator.

@@ -12,24 +12,24 @@ import torch
 from torch import Tensor
 
 from gradgrad._ir.graph import Graph, Node, Value
-from gradgrad._torch.tracing import recordable, without_autocast
-from gradgrad._trace.recorder import Recorder
+from gradgrad._torch.tracing import traceable, without_autocast
 from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.tracer import Tracer
 
 
 @contextmanager
-def _resumed(recorder: Recorder) -> Iterator[None]:
+def _resumed(tracer: Tracer) -> Iterator[None]:
     """More tracing, which may neither read a new tensor nor write to an input."""
-    held = {memory: memory.ref for memory in recorder.written}
-    captured = len(recorder.captured)
-    recorder.refusals.clear()
-    with torch.inference_mode(False), without_autocast(), recordable(), recorder:
+    held = {memory: memory.ref for memory in tracer.written}
+    captured = len(tracer.captured)
+    tracer.refusals.clear()
+    with torch.inference_mode(False), without_autocast(), traceable(), tracer:
         yield
-    if recorder.refusals:
-        raise recorder.refusals[0].copy()
-    if len(recorder.captured) != captured:
+    if tracer.refusals:
+        raise tracer.refusals[0].copy()
+    if len(tracer.captured) != captured:
         raise Untraceable("reads, in a backward pass, a tensor that the forward pass did not")
-    if any(held.get(memory) is not memory.ref for memory in recorder.written):
+    if any(held.get(memory) is not memory.ref for memory in tracer.written):
         raise Untraceable("changes a tensor in place during the backward pass")
 
 
@@ -40,7 +40,7 @@ class TracedStage:
     A derivative's graph computes the function again, so the function must make no random draw.
     """
 
-    recorder: Recorder
+    tracer: Tracer
     inputs: list[Tensor | None]
     values: list[Value]
     outputs: Sequence[Tensor | None]
@@ -48,7 +48,7 @@ class TracedStage:
     effects: list[Node]
 
     def graph(self, results: Sequence[Value], effects: Sequence[Node] = ()) -> Graph:
-        return self.recorder.tape.graph(self.values, results, [*self.effects, *effects])
+        return self.tracer.tape.graph(self.values, results, [*self.effects, *effects])
 
     def derivative(
         self, seeded: Sequence[int], wanted: Sequence[int], *, again: bool, unit: bool = False
@@ -58,23 +58,23 @@ class TracedStage:
         Also gives those of `wanted` that the seeds reach. With `again` the new stage can itself be
         differentiated. With `unit` the seeds are ones, and are not inputs.
         """
-        recorder = self.recorder
+        tracer = self.tracer
         outputs = [y for i in seeded if (y := self.outputs[i]) is not None]
-        start = len(recorder.effects)
-        with _resumed(recorder):
+        start = len(tracer.effects)
+        with _resumed(tracer):
             seeds = [
-                torch.ones_like(y) if unit else recorder.placeholder(y.shape, y.dtype, y.device)
+                torch.ones_like(y) if unit else tracer.placeholder(y.shape, y.dtype, y.device)
                 for y in outputs
             ]
             given = [] if unit else [seed.requires_grad_(again) for seed in seeds]
-            values = [*self.values, *map(recorder.value_of, given)]
+            values = [*self.values, *map(tracer.value_of, given)]
             targets = [t for i in wanted if (t := self.inputs[i]) is not None]
             gradients = targets and torch.autograd.grad(
                 outputs, targets, seeds, retain_graph=True, create_graph=again, allow_unused=True
             )
             reached = [i for i, g in zip(wanted, gradients, strict=True) if g is not None]
             found = [g for g in gradients if g is not None]
-            results = [recorder.value_of(g) for g in found]
+            results = [tracer.value_of(g) for g in found]
         inputs = [*self.inputs, *given]
-        stage = TracedStage(recorder, inputs, values, found, results, recorder.effects[start:])
+        stage = TracedStage(tracer, inputs, values, found, results, tracer.effects[start:])
         return stage, reached

@@ -8,7 +8,7 @@ import torch
 from gradgrad._ir.location import Location
 from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.placeholders import check_support
-from gradgrad._torch.tracing import recordable
+from gradgrad._torch.tracing import traceable
 from gradgrad._trace.refusal import Untraceable
 
 
@@ -20,7 +20,7 @@ def unsupported() -> Untraceable | None:
         import_module("gradgrad._trace.stages")
         import_module("gradgrad._backend.source")
         check_support()
-        with recordable():
+        with traceable():
             pass
     except (ImportError, AttributeError) as error:
         what = f"cannot be traced under PyTorch {torch.__version__} ({error})"

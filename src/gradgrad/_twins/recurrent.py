@@ -56,7 +56,7 @@ _KINDS = (
 )
 
 
-class _Weights(NamedTuple):
+class _CellWeights(NamedTuple):
     w_ih: Tensor
     w_hh: Tensor
     b_ih: Tensor | None = None
@@ -64,7 +64,7 @@ class _Weights(NamedTuple):
     projection: Tensor | None = None
 
     @classmethod
-    def of(cls, flat: Tensors) -> "_Weights":
+    def of(cls, flat: Tensors) -> "_CellWeights":
         """From one direction of one layer, as PyTorch lists it: only a projection is unpaired."""
         return cls(*flat[:-1])._replace(projection=flat[-1]) if len(flat) % 2 else cls(*flat)
 
@@ -73,7 +73,7 @@ def _as_list(hx: Tensor | Tensors) -> list[Tensor]:
     return [hx] if isinstance(hx, Tensor) else list(hx)
 
 
-def _fits(kind: _Kind, input: Tensor, state: Tensors, weights: _Weights) -> bool:
+def _fits(kind: _Kind, input: Tensor, state: Tensors, weights: _CellWeights) -> bool:
     """Whether a cell's shapes agree. If not, PyTorch's kernel raises, where we would broadcast."""
     return (
         input.dim() == 2
@@ -93,7 +93,7 @@ def _cell(
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
 ) -> Any:
-    state, weights = _as_list(hx), _Weights(w_ih, w_hh, b_ih, b_hh)
+    state, weights = _as_list(hx), _CellWeights(w_ih, w_hh, b_ih, b_hh)
     if not _fits(kind, input, state, weights):
         return NotImplemented
     new = kind.update(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
@@ -155,7 +155,7 @@ def _direction(
 
     def traced_step(state: Tensors, xs: Tensors, flat: Tensors) -> tuple[Tensors, Tensors]:
         # The compiler takes the input's product out of the loop by itself, and fuses it better.
-        w_ih, w_hh, b_ih, b_hh, projection = _Weights.of(flat)
+        w_ih, w_hh, b_ih, b_hh, projection = _CellWeights.of(flat)
         products = F.linear(xs[0], w_ih, b_ih), F.linear(state[0], w_hh, b_hh)
         return advance(*products, projection, state, *xs[1:])
 
@@ -164,7 +164,7 @@ def _direction(
         state, (outputs,) = loop(traced_step, state, [inputs, *live], flat, length, reverse=reverse)
         return outputs, state
 
-    w_ih, w_hh, b_ih, b_hh, projection = _Weights.of(flat)
+    w_ih, w_hh, b_ih, b_hh, projection = _CellWeights.of(flat)
     xs, transposed = [F.linear(inputs, w_ih, b_ih), *live], w_hh.t()
 
     def step(state: Tensors, xs: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
@@ -198,7 +198,9 @@ class _Stack(NamedTuple):
         return (
             all(part.dim() == 3 and part.shape[0] == count for part in state)
             and len(self.params) in (count * (2 + 2 * self.has_biases + extra) for extra in (0, 1))
-            and _fits(kind, step_input, [part[0] for part in state], _Weights.of(self.weights(0)))
+            and _fits(
+                kind, step_input, [part[0] for part in state], _CellWeights.of(self.weights(0))
+            )
         )
 
     def run(

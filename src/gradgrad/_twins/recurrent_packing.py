@@ -47,10 +47,10 @@ def _filled(shape: tuple[int, ...], filler: float, like: Tensor) -> Tensor:
 def _is_readable(tensor: Tensor) -> bool:
     if not tracing():
         return True
-    from gradgrad._trace.recorder import current_recorder
+    from gradgrad._trace.tracer import current_tracer
 
-    recorder = current_recorder()
-    return recorder is not None and recorder.is_constant(tensor)
+    tracer = current_tracer()
+    return tracer is not None and tracer.is_constant(tensor)
 
 
 @twin_of(pack_padded)

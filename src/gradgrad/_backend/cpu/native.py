@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gradgrad._backend.cpu.assemble.plan import Bound, Listing, Plan, listing_of
-from gradgrad._backend.cpu.assemble.tensors import Surprise
+from gradgrad._backend.cpu.assemble.tensors import UnexpectedInput
 from gradgrad._backend.cpu.listings import remembered
 from gradgrad._backend.explain import describe
 from gradgrad._backend.program import Program
@@ -116,7 +116,7 @@ class Native:
             workspace = _new_workspace(needed)
         try:
             return plan.run(inputs, sizes, table, workspace[1], workspace[1] + shared, threads)
-        except Surprise:
+        except UnexpectedInput:
             pass
         finally:
             if workspace[2] <= _KEPT_BYTES:

@@ -47,7 +47,7 @@ def wrong_tangents(subject: Subject, passes: int) -> list[Finding]:
     return []
 
 
-class _Pass:
+class _ForwardPass:
     """Moves the primals of one pass, and notes primal and tangent at its end, or `everywhere`."""
 
     def __init__(self, run: WatchedRun, index: int, distance: float, everywhere: bool) -> None:
@@ -93,9 +93,9 @@ def _first_wrong(
     """The step that makes the first wrong tangent of a pass, with its evaluation."""
     constants = Constants()
 
-    def observe(distance: float) -> tuple[WatchedRun, _Pass]:
+    def observe(distance: float) -> tuple[WatchedRun, _ForwardPass]:
         with WatchedRun(subject, wide=True, constants=constants) as run:
-            seen = _Pass(run, index, distance, everywhere)
+            seen = _ForwardPass(run, index, distance, everywhere)
             run.forward(Watcher(seen.before))
         constants.rewind()
         return run, seen

@@ -19,18 +19,18 @@ from gradgrad._torch.dispatch import has_memory
 from gradgrad._torch.pytree import tensors_in
 
 
-class _World(Shadows):
+class _Position(Shadows):
     """The values for one position of the weights. Float64 tensors have shadows too."""
 
     wider = Shadows.wider | {dtype: dtype for dtype in (torch.float64, torch.complex128)}
 
 
-class Nearby(_World):
+class Nearby(_Position):
     """As `Shadows`, these are the values where the weights are; `sides` has the others."""
 
     def __init__(self, distances: Sequence[float], is_held: Callable[[Tensor], bool]) -> None:
         super().__init__()
-        self.sides = [_World() for _ in distances]
+        self.sides = [_Position() for _ in distances]
         # The direction of each weight that has been moved. It lasts, whatever the weight becomes.
         self.directions = WeakIdKeyDictionary()
         # While this is set, kernels run in float64 at the unmoved weights only, and not at `sides`.

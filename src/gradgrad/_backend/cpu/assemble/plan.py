@@ -11,7 +11,7 @@ from gradgrad._backend.cpu.assemble.addressing import Addressing, tile_layout
 from gradgrad._backend.cpu.assemble.instructions import Table
 from gradgrad._backend.cpu.assemble.region import write_region
 from gradgrad._backend.cpu.assemble.storage import Buffer, Home, allocate, laid_out, whole_lines
-from gradgrad._backend.cpu.assemble.tensors import Held, Surprise, Tensors, held_for
+from gradgrad._backend.cpu.assemble.tensors import Held, Tensors, UnexpectedInput, held_for
 from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.cpu.machine.control import CALL, Driver
 from gradgrad._backend.cpu.machine.kernel import Specialised
@@ -38,7 +38,7 @@ class Bound(NamedTuple):
 
 def _check_indices(workspace: int) -> None:
     if ctypes.c_int64.from_address(workspace).value:
-        raise Surprise
+        raise UnexpectedInput
 
 
 def _launcher(target: Target) -> Callable[[bytes], None]:
@@ -61,7 +61,7 @@ class Listing(NamedTuple):
 def listing_of(
     graph: Graph, schedule: Schedule, target: Target, build: Callable[[Graph], Program]
 ) -> Listing:
-    writer, measure = _Writer(graph, schedule, target, build), Source(graph.sizes)
+    writer, measure = _PlanWriter(graph, schedule, target, build), Source(graph.sizes)
     words, gaps = writer.table.without_sizes()
     lists = list(schedule.lowered.nonnegative), writer.worker_bytes, list(gaps)
     measure.lines.append(f"return {measure.text((*lists, writer.shared_bytes))}")
@@ -96,7 +96,7 @@ class Plan:
         return Bound(table, table.buffer_info()[0], shared_bytes, max(worker_bytes, default=0))
 
 
-class _Writer:
+class _PlanWriter:
     def __init__(
         self, graph: Graph, schedule: Schedule, target: Target, build: Callable[[Graph], Program]
     ) -> None:

@@ -16,7 +16,7 @@ from gradgrad._ir.sizes import product
 _SMALL = 4096
 
 
-class Surprise(Exception):
+class UnexpectedInput(Exception):
     """A tensor or an index is not what native code was made for."""
 
 
@@ -25,9 +25,9 @@ def dense(
 ) -> torch.Tensor:
     """`tensor` with its numbers side by side in memory, so that native code may read them."""
     if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
-        raise Surprise
+        raise UnexpectedInput
     if tensor.layout is not torch.strided:
-        raise Surprise
+        raise UnexpectedInput
     if order:
         tensor = tensor.permute(order)
     # A lazily negated tensor, or one of lazy zeros, does not hold its values.

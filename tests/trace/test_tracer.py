@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from gradgrad._backend.replay import Replay
 from gradgrad._torch.schemas import schema
-from gradgrad._trace.recorder import Recorder
 from gradgrad._trace.refusal import Untraceable
+from gradgrad._trace.tracer import Tracer
 from gradgrad.errors import DerivativeError
 from tests.graphs import whole_graph
 
@@ -91,13 +91,13 @@ def test_unused_work_is_dropped_but_an_unused_draw_is_not():
 
 
 def test_running_statistics_are_written_on_the_tape_and_not_for_real():
-    mean, variance, recorder = torch.zeros(2), torch.ones(2), Recorder()
+    mean, variance, tracer = torch.zeros(2), torch.ones(2), Tracer()
     x = torch.tensor([[0.0, 2.0], [2.0, 6.0]])
-    with recorder:
+    with tracer:
         F.batch_norm(x, mean, variance, training=True, momentum=0.5)
     assert (mean.tolist(), variance.tolist()) == ([0, 0], [1, 1])
-    graph = recorder.tape.graph([*recorder.captured], [*map(recorder.value_of, (mean, variance))])
-    new = Replay(graph)([*recorder.captured.values()], ())
+    graph = tracer.tape.graph([*tracer.captured], [*map(tracer.value_of, (mean, variance))])
+    new = Replay(graph)([*tracer.captured.values()], ())
     assert [statistic.tolist() for statistic in new] == [[0.5, 2], [1.5, 4.5]]
 
 
@@ -113,15 +113,15 @@ def test_running_statistics_are_written_on_the_tape_and_not_for_real():
     ],
 )
 def test_a_refusal_names_the_line(fn, message):
-    with pytest.raises(Untraceable, match=rf"{message}.*test_recorder.py:\d+"):
+    with pytest.raises(Untraceable, match=rf"{message}.*test_tracer.py:\d+"):
         whole_graph(fn, torch.rand(3), dynamic=False)
 
 
 def test_a_refusal_is_kept_even_if_the_function_catches_it():
-    recorder, x = Recorder(), torch.ones(())
-    with recorder, pytest.raises(Untraceable) as caught:
+    tracer, x = Tracer(), torch.ones(())
+    with tracer, pytest.raises(Untraceable) as caught:
         x.item()
-    assert [*map(str, recorder.refusals)] == [str(caught.value)]
+    assert [*map(str, tracer.refusals)] == [str(caught.value)]
 
 
 def test_a_stand_in_that_escapes_says_so():

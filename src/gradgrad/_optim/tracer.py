@@ -1,7 +1,7 @@
 """Writes down how an ordinary evaluation depends on the weights.
 
 The user's function runs once, on real tensors. Each operator that reads something which depends
-on a weight is repeated on stand-ins, for the recorder. All else is data: points, draws, masks and
+on a weight is repeated on stand-ins, for the tracer. All else is data: points, draws, masks and
 Python's numbers are taken as they were in this call, so there is no state to guard.
 """
 
@@ -23,8 +23,8 @@ from gradgrad._torch.dispatch_modes import PlainDispatchMode
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.schemas import functional, schema
-from gradgrad._torch.tracing import recordable
-from gradgrad._trace.recorder import Recorder
+from gradgrad._torch.tracing import traceable
+from gradgrad._trace.tracer import Tracer
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ INDEXING = {
 _Place = tuple[Any, ...]  # Shape, strides, offset and dtype.
 
 
-class _Unsupported(Exception):
+class _CannotFollow(Exception):
     pass
 
 
@@ -57,14 +57,14 @@ def _place(tensor: Tensor) -> _Place:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-class Shadow(PlainDispatchMode):
-    def __init__(self, parameters: Sequence[Tensor], parent: Recorder) -> None:
+class ResidualTracer(PlainDispatchMode):
+    def __init__(self, parameters: Sequence[Tensor], parent: Tracer) -> None:
         super().__init__()
         # The parent lends its table of shapes, which saves working each out again.
-        self._recorder = Recorder(parent)
+        self._tracer = Tracer(parent)
         self._storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
         self._inputs: dict[Value, Tensor] = {}
-        self.is_complete = True  # Each operator that ran has been recorded.
+        self.is_complete = True  # Each operator that ran has been traced.
         self.has_leaked = False  # Python has read a value that depends on the weights.
         for parameter in parameters:
             self.vary(parameter)
@@ -75,7 +75,7 @@ class Shadow(PlainDispatchMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with recordable(), self, Watcher(self._note_leak):
+        with traceable(), self, Watcher(self._note_leak):
             yield
 
     def graph(
@@ -84,12 +84,12 @@ class Shadow(PlainDispatchMode):
         """The graph that gives `outputs`, and the tensors to run it on. The seeds come first."""
 
         def values(tensors: Sequence[Tensor]) -> list[Value]:
-            return [self._recorder.value_of(self._stand_in(tensor)) for tensor in tensors]
+            return [self._tracer.value_of(self._stand_in(tensor)) for tensor in tensors]
 
         def cut() -> tuple[Graph, list[Tensor]]:
             results, first = values(outputs), values(seeds)
             inputs = list(dict.fromkeys([*first, *self._inputs]))
-            graph = self._recorder.tape.graph(inputs, results)
+            graph = self._tracer.tape.graph(inputs, results)
             return graph, [self._inputs[value] for value in inputs]
 
         return self._attempt(cut)
@@ -115,7 +115,7 @@ class Shadow(PlainDispatchMode):
                 self.has_leaked |= self.varies(args[0])
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
-        """What cannot be recorded must not disturb the evaluation, which serves by itself."""
+        """What cannot be traced must not disturb the evaluation, which serves by itself."""
         try:
             return action(*args) if self.is_complete else None
         except Exception:
@@ -133,7 +133,7 @@ class Shadow(PlainDispatchMode):
             self.has_leaked = True
             return None
         if about.random:
-            raise _Unsupported
+            raise _CannotFollow
         if torch.Tag.inplace_view in op.tags:
             op, written = functional(op), []
         for tensor in written:
@@ -141,12 +141,12 @@ class Shadow(PlainDispatchMode):
         if op.overloadpacket in INDEXING:
             args = (args[0], *map(self._fixed_indices, args[1:]))
         named = {name: self._stand_ins(item) for name, item in kwargs.items()}
-        recorded = self._recorder.run(op, self._stand_ins(args), named)
+        traced = self._tracer.run(op, self._stand_ins(args), named)
 
         def finish(result: Any) -> None:
-            for real, stand_in in zip(tensors_in(result), tensors_in(recorded), strict=True):
+            for real, stand_in in zip(tensors_in(result), tensors_in(traced), strict=True):
                 if any(type(n) is not int for n in stand_in.shape) or real.shape != stand_in.shape:
-                    raise _Unsupported
+                    raise _CannotFollow
                 if has_memory(real):
                     storage = self._storage(real)
                     storage.varies = True
@@ -181,8 +181,8 @@ class Shadow(PlainDispatchMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if not has_memory(tensor) or tensor.is_conj() or tensor.is_neg():
-            raise _Unsupported
-        if self._recorder.is_constant(tensor):
+            raise _CannotFollow
+        if self._tracer.is_constant(tensor):
             return tensor
         storage, place = self._storage(tensor), _place(tensor)
         if place not in storage.stand_ins:
@@ -195,15 +195,15 @@ class Shadow(PlainDispatchMode):
     def _input(self, tensor: Tensor, *, live: bool) -> Tensor:
         alias = tensor.detach().as_subclass(Tensor)
         # The function may go on to overwrite its data, even through NumPy.
-        self._inputs[self._recorder.value_of(alias)] = alias if live else alias.clone()
+        self._inputs[self._tracer.value_of(alias)] = alias if live else alias.clone()
         return alias
 
     def _view(self, storage: _Storage, place: _Place) -> Tensor:
         if place not in storage.stand_ins:
             if (recipe := storage.views.get(place)) is None:
-                raise _Unsupported
+                raise _CannotFollow
             base, op, args, kwargs, part = recipe
-            made = self._recorder.run(op, (self._view(storage, base), *args), kwargs)
+            made = self._tracer.run(op, (self._view(storage, base), *args), kwargs)
             storage.stand_ins[place] = tensors_in(made)[part]
         return storage.stand_ins[place]
 
@@ -211,12 +211,12 @@ class Shadow(PlainDispatchMode):
         """Follow `out[:, 0] = u`, where `out` has so far been constant."""
         storage = self._storage(tensor)
         if storage.is_input:
-            raise _Unsupported
+            raise _CannotFollow
         if not storage.varies:
             storage.views.setdefault(_place(tensor), None)
             (place,) = (place for place, recipe in storage.views.items() if recipe is None)
             whole = self._input(tensor.as_strided(*place[:3]), live=False)
-            storage.stand_ins = {place: self._recorder.run(aten.clone.default, (whole,), {})}
+            storage.stand_ins = {place: self._tracer.run(aten.clone.default, (whole,), {})}
             storage.varies = True
 
     def _fixed_indices(self, item: Any) -> Any:
@@ -231,5 +231,5 @@ class Shadow(PlainDispatchMode):
             ]
             return [self._fixed_indices(index) for group in spread for index in group]
         if isinstance(item, Tensor) and item.dtype is torch.int64 and not self.varies(item):
-            return self._recorder.adopt(item.detach().clone())
+            return self._tracer.adopt(item.detach().clone())
         return item

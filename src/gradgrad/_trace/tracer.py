@@ -39,27 +39,27 @@ class TracedMemory:
 class Cell:
     """A tensor, as a chain of views of a memory. `ref` is up to date while that holds `seen`."""
 
-    recorder: "Recorder"
+    tracer: "Tracer"
     memory: TracedMemory
     views: tuple[ViewOp, ...]
     ref: Ref
     seen: Ref
 
 
-def current_recorder() -> "Recorder | None":
-    return next((m for m in reversed(dispatch_modes()) if isinstance(m, Recorder)), None)
+def current_tracer() -> "Tracer | None":
+    return next((m for m in reversed(dispatch_modes()) if isinstance(m, Tracer)), None)
 
 
-class Recorder(PlainDispatchMode):
+class Tracer(PlainDispatchMode):
     """While entered, operators compute nothing and are appended to `tape`.
 
     It may be entered many times. A tensor that it did not make is an input, listed in `captured`.
     One with a `parent` shares the parent's sizes, and hides its operators from it.
     """
 
-    records = True  # How the rooms beneath this one tell that a trace is running.
+    traces = True  # How the rooms beneath this one tell that a trace is running.
 
-    def __init__(self, parent: "Recorder | None" = None) -> None:
+    def __init__(self, parent: "Tracer | None" = None) -> None:
         super().__init__()
         self.parent = parent
         self.shapes: Shapes = parent.shapes if parent else Shapes()
@@ -99,7 +99,7 @@ class Recorder(PlainDispatchMode):
         with without_function_modes():
             return self.read(tensor).value
 
-    def record(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
+    def emit(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
         """Append a node whose results, each given as `(shape, dtype, device)`, are known."""
         with without_function_modes():
             refs = [new_ref(self.shapes.layout(*result)) for result in results]
@@ -271,7 +271,7 @@ class Recorder(PlainDispatchMode):
         return kind(map(self.read, item)) if kind is list or kind is tuple else item
 
     def cell(self, tensor: Tensor) -> Cell:
-        if type(tensor) is StandIn and tensor.cell.recorder is self:
+        if type(tensor) is StandIn and tensor.cell.tracer is self:
             return tensor.cell
         if id(tensor) not in self._cells and is_symbolic_zero(tensor):
             zeros = self.tape.apply(
@@ -288,7 +288,7 @@ class Recorder(PlainDispatchMode):
         return self._cells[id(tensor)][1]
 
     def _layout_of(self, tensor: Tensor) -> TracedLayout:
-        if type(tensor) is StandIn and not self._descends_from(tensor.cell.recorder):
+        if type(tensor) is StandIn and not self._descends_from(tensor.cell.tracer):
             self.refuse(Untraceable("keeps a tensor from a scan's step, or from another trace"))
         if type(tensor) is not StandIn and not is_ordinary(tensor):
             self.refuse(
@@ -299,7 +299,7 @@ class Recorder(PlainDispatchMode):
             )
         return self.shapes.layout(tensor.shape, tensor.dtype, tensor.device, tensor.stride())
 
-    def _descends_from(self, other: "Recorder") -> bool:
+    def _descends_from(self, other: "Tracer") -> bool:
         return other is self or (self.parent is not None and self.parent._descends_from(other))
 
     def adopt(self, result: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The recorder of a step, and the border between the step's autograd graph and the caller's."""
+"""The tracer of a step, and the border between the step's autograd graph and the caller's."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,29 +16,29 @@ from gradgrad._torch.isolation import isolated
 from gradgrad._torch.pytree import tensors_in
 from gradgrad._torch.schemas import schema
 from gradgrad._torch.standins import StandIn
-from gradgrad._torch.tracing import recordable
-from gradgrad._trace.recorder import Recorder
+from gradgrad._torch.tracing import traceable
+from gradgrad._trace.tracer import Tracer
 
 
 @dataclass
 class StepEffects:
-    """What one stretch of recording did besides computing values."""
+    """What one stretch of tracing did besides computing values."""
 
     draws: list[Tensor] = field(default_factory=list)
     checks: list[Node] = field(default_factory=list)
 
 
-class StepRecorder(Recorder):
-    records_step = True
+class StepTracer(Tracer):
+    traces_step = True
 
-    def __init__(self, parent: Recorder | None) -> None:
+    def __init__(self, parent: Tracer | None) -> None:
         super().__init__(parent)
         self._session = StepEffects()
 
     @contextmanager
     def session(self) -> Iterator[StepEffects]:
         self._session, start = StepEffects(), len(self.effects)
-        with isolated(), recordable(), self:
+        with isolated(), traceable(), self:
             yield self._session
         self._session.checks += [node for node in self.effects[start:] if not node.results]
 
@@ -57,13 +57,13 @@ class StepRecorder(Recorder):
             self._keep_draws((result, [given[name] for name in schema(op).written]))
         return result
 
-    def record(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
-        recorded = super().record(op, args, results)
+    def emit(self, op: Any, args: tuple[Any, ...], results: Sequence[Any]) -> list[Tensor]:
+        traced = super().emit(op, args, results)
         if is_random(self.tape.nodes[-1]):
-            self._keep_draws(recorded)
-        # `outer_writes` never sees a recorded loop make its results, and would refuse a write to
+            self._keep_draws(traced)
+        # `outer_writes` never sees a traced loop make its results, and would refuse a write to
         # one. It does see these clones.
-        return [tensor.clone() for tensor in recorded]
+        return [tensor.clone() for tensor in traced]
 
     def _keep_draws(self, result: Any) -> None:
         kept = {self.value_of(draw) for draw in self._session.draws}
@@ -74,7 +74,7 @@ class StepRecorder(Recorder):
                 self._session.draws.append(self.tensors(ref))
 
     def made(self, tensor: Tensor) -> bool:
-        if type(tensor) is StandIn and tensor.cell.recorder is self:
+        if type(tensor) is StandIn and tensor.cell.tracer is self:
             return True
         return id(tensor) in self._cells and all(tensor is not t for t in self.captured.values())
 
