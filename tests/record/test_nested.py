@@ -108,3 +108,39 @@ def test_a_function_that_no_body_can_hold_is_right():
         return gg.grad(f)(points()).square().mean()
 
     assert "0 of 4" in assert_trains_alike(loss)
+
+
+def hooked_sine(x):
+    y = x.sin()
+    y.register_hook(lambda g: None)
+    return y
+
+
+# Each gives the derivative of this order of the sine, at `x`.
+AT_ONCE = {
+    "vjp": (1, lambda x: func.vjp(hooked_sine, x)[1](torch.ones_like(x))[0]),
+    "jacrev": (1, lambda x: func.jacrev(hooked_sine)(x).diagonal()),
+    "hessian": (2, lambda x: func.hessian(lambda x: hooked_sine(x).sum())(x).diagonal()),
+    "vmap of grad": (1, lambda x: func.vmap(func.grad(hooked_sine))(x)),
+    "closed over": (
+        1,
+        lambda x: func.grad(lambda y: hooked_sine(x + y).sum())(torch.zeros(3).double()),
+    ),
+}
+
+
+@pytest.mark.usefixtures("nothing_is_unfit")
+@pytest.mark.parametrize("name", AT_ONCE)
+def test_a_transform_that_runs_at_once_is_right_on_what_waits(name):
+    (order, derivative), w = AT_ONCE[name], torch.randn(3).double().requires_grad_()
+    with gg.compiling():
+        found = [derivative(w * 2) for _ in range(2)]  # The second call tries no recording.
+        sum(found).sum().backward()
+    angle = 2 * w.detach() + order * torch.pi / 2
+    torch.testing.assert_close((*found, w.grad), (angle.sin(), angle.sin(), 4 * angle.cos()))
+
+
+@pytest.mark.usefixtures("nothing_is_unfit")
+def test_an_argument_that_is_no_tensor_gets_the_operators_own_error():
+    with gg.compiling(), pytest.raises(TypeError, match=r"test_nested.py:\d+: .*torch.tensor"):
+        gg.grad(torch.sum)(1.0)

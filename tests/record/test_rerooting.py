@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from gradgrad._record import nested
 from gradgrad.errors import DerivativeError
+
+pytestmark = pytest.mark.usefixtures("nothing_is_unfit")
 
 CUTS = {
     "detach": lambda x: x.detach(),
@@ -39,11 +40,6 @@ OPERATORS = {
     "adversarial": lambda f, x: gg.losses.adversarial(lambda: f(x).sum(), x, 0.1)[1],
     "module": lambda f, x: gg.losses.adversarial(lambda: f(identity(x)).sum(), identity, 0.1)[1],
 }
-
-
-@pytest.fixture(autouse=True)
-def _every_function_is_new(monkeypatch):
-    monkeypatch.setattr(nested, "_unfit", set())
 
 
 def cosine_through(cut):

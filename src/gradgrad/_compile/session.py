@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ from gradgrad._record.derivatives import spent_by
 from gradgrad._record.entry import recording
 from gradgrad._record.placeholders import HANDLES, Handle, expose, make_real
 from gradgrad._record.recording import Slot, Structure, is_spent, next_serial
+from gradgrad._torch.functorch import transforms_active
+from gradgrad._torch.isolation import isolated
 from gradgrad._trace.refusal import Untraceable
 
 MayBuild = Callable[[Structure, Usage, bool], bool | Untraceable]
@@ -80,7 +82,8 @@ class Compiler(Evaluation):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with self.lock, eagerly():
+        # Under a transform of `torch.func`, each new tensor would be a wrapper that dies with it.
+        with self.lock, eagerly(), isolated() if transforms_active() else nullcontext():
             try:
                 yield
             except Exception:

@@ -57,6 +57,7 @@ _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor sca
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
 # No gradient passes through these, though a result may have a history.
 _SAMPLERS = frozenset(spellings("normal bernoulli multinomial poisson"))
+_DRAWS_BY_TENSORS = _SAMPLERS.union(spellings("rand_like randn_like randint_like"))
 _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
@@ -153,7 +154,6 @@ class RecordingMode(TwinMode):
                     Untraceable(f"calls {name_of(func).rstrip('=')}, which has to run at once")
                 )
             else:
-                _check_dense(parts.tensors)
                 result = session.note(func, parts, kind)
             simple = body is None and (rule is None or rule in BY_SIGNATURE)
             if simple and counts == (session.noted, session.real_calls, session.exposures):
@@ -186,7 +186,6 @@ class RecordingMode(TwinMode):
     def note(self, func: Any, parts: Parts) -> Any:
         """Note such a call. Its results are plain tensors."""
         _subclass_in_charge(parts.tensors, ())
-        _check_dense(parts.tensors)
         try:
             return self.session.note(func, parts)
         except NeedsValues:
@@ -206,8 +205,12 @@ class RecordingMode(TwinMode):
 
     def _at_once(self, func: Any, types: Any, args: Any, kwargs: Any, parts: Parts) -> Any:
         session = self.session
-        if not parts.tensors and func in _DRAWS:
-            return session.draw(lambda: [func(*args, **kwargs)])[0]
+        noises = session.noises() if session.nestings else ()
+        is_draw = func in _DRAWS and not parts.tensors
+        if is_draw or (noises and func in _DRAWS_BY_TENSORS and "out" not in kwargs):
+            return session.draw_for_user(lambda: func(*args, **kwargs))
+        for noise in noises:
+            noise.is_complete &= kwargs.get("generator") is None
         writes = parts.tensors and (_may_write(func) or "out" in kwargs or kwargs.get("inplace"))
         if writes:
             session.before_write(parts.tensors)
@@ -305,14 +308,6 @@ def _updates_weights(func: Any, tensors: Sequence[Tensor]) -> bool:
     sets_a_flag = func.__name__ in ("requires_grad_", "__set__")
     first = bool(bases) and bases[0] is base_of(tensors[0]) and bases[0].is_leaf
     return not sets_a_flag and (first or all(x.is_leaf for x in bases))
-
-
-def _check_dense(tensors: Sequence[Tensor]) -> None:
-    with without_subclasses():
-        for x in tensors:
-            if id(x) not in HANDLES and not placeholders.is_dense(x):
-                cure = "Record the part that works on dense tensors."
-                raise CannotWait(Untraceable("uses a tensor that is not dense", cure))
 
 
 def _are_data(items: Sequence[Any]) -> bool:

@@ -15,6 +15,7 @@ from gradgrad._effects.generators import default_generators
 from gradgrad._effects.undo import Undo
 from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
+from gradgrad._record.noise import Noise
 from gradgrad._record.ops import Pick
 from gradgrad._record.placeholders import HANDLES, make_real
 from gradgrad._record.recording import Recording, Slot, Structure, reach
@@ -106,10 +107,11 @@ def capture(
     *,
     exact: bool,
     may_write: bool = False,
+    noise: Noise | None = None,
 ) -> Closure:
     """Run `call`, whose `arguments` came from `bound`. Raises `CannotWait` if no body will do."""
     given = [HANDLES[id(x)].slot for x in arguments]
-    session, nesting = mode.session, Nesting(exact, given)
+    session, nesting = mode.session, Nesting(exact, given, noise=noise)
     try:
         session.nestings.append(nesting)
         result = call()
@@ -117,6 +119,10 @@ def capture(
         session.nestings.remove(nesting)
     if nesting.broken is not None:
         raise CannotWait(nesting.broken)
+    if noise is not None:
+        noise.look_for_others()
+        if not noise.is_complete:
+            raise CannotWait(Untraceable("draws in a way that cannot be repeated"))
     if nesting.writes and not (exact or may_write):
         raise CannotWait(Untraceable("writes to a tensor from outside the function that it passes"))
     parts = Parts([result])

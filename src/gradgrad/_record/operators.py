@@ -23,6 +23,7 @@ from gradgrad._record.nested import (
     record_or_run,
     tracked_copy,
 )
+from gradgrad._record.noise import Noise
 from gradgrad._record.rerooting import sources
 from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Constant, Parts, filled
@@ -40,18 +41,21 @@ def _captured(
     args: Sequence[Any],
     bind: Callable[[int, Tensor], Tensor] | None = None,
     targets: Sequence[Tensor] = (),
+    noise: Noise | None = None,
 ) -> Closure:
     """`f` on placeholders for `args`. Without `bind`, they are what reverse mode would pass."""
     parts = Parts(args)
     if parts.foreign:
         raise CannotWait(Untraceable("passes an operator an object that is no plain container"))
+    if not (parts.tensors or targets):
+        raise CannotWait(Untraceable("gives an operator bad arguments"))
     with torch.set_grad_enabled(bind is None or torch.is_grad_enabled()):
         given = [
             bound(mode, tracked_copy, x) if bind is None else bind(index, x)
             for index, x in enumerate(parts.tensors)
         ]
         arguments = filled(parts.template, given, parts.numbers)
-        captured = capture(mode, lambda: f(*arguments), given, exact=bind is None)
+        captured = capture(mode, lambda: f(*arguments), given, exact=bind is None, noise=noise)
     if bind is None:
         _stop_at_new_leaves(captured, targets)
     return captured
@@ -395,10 +399,15 @@ def wrap_vmap(original: Any) -> Any:
                 return f(*rebuild([changed.get(i, x) for i, x in enumerate(leaves)]), **kwargs)
 
             tensors, given = [leaves[i] for i in mapped], tuple(axes[i] for i in mapped)
+            noise = Noise()
             captured = _captured(
-                mode, of_mapped, tensors, lambda i, x: bound(mode, first_slice, x, given[i])
+                mode,
+                of_mapped,
+                tensors,
+                lambda i, x: bound(mode, first_slice, x, given[i]),
+                noise=noise,
             )
-            if captured.nesting.draws and options[1] != "same":
+            if noise.draws and options[1] != "same":
                 raise CannotWait(Untraceable("draws at random inside vmap"))
             operands = Constant(given), _frozen(options)[0], tensors
             return note_with_body(mode, _vmap, captured, operands)

@@ -87,7 +87,7 @@ def _needs_only_a_layout(session: Session, func: Any, args: Any, kwargs: dict[st
     if handle is None or len(Parts((args, kwargs)).tensors) > 1:
         raise CannotWait(Untraceable("makes a tensor from another"))
     blank = handle.slot.layout.blank()
-    return session.draw(lambda: [func(blank, *args[1:], **kwargs)])[0]
+    return session.draw_for_user(lambda: func(blank, *args[1:], **kwargs))
 
 
 @_rule(*spellings("zeros_like ones_like full_like new_zeros new_ones new_full"))

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradgrad._effects.state import Reach
 from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.nested import Closure, bound, capture, note_with_body, record_or_run
+from gradgrad._record.noise import Noise
 from gradgrad._record.operators import first_slice
 from gradgrad._record.templates import Parts
 from gradgrad._scan.loop import loop
@@ -54,29 +55,42 @@ def _noted_loop(
     holds = state.holds
     given = [bound(mode, Tensor.clone, carry) for carry in carries]
     slices = [bound(mode, first_slice, x, 0) for x in xs]
-    captured = capture(mode, lambda: flat(given, slices, ()), [*given, *slices], exact=False)
+    noise = Noise()
+    captured = capture(
+        mode, lambda: flat(given, slices, ()), [*given, *slices], exact=False, noise=noise
+    )
     if not holds():
         carries, first = captured.result
         carries, ys = python_loop(flat, carries, [x[1:] for x in xs], (), length - 1, False)
         return carries, [torch.cat([y[None], rest]) for y, rest in zip(first, ys, strict=True)]
-    places, noise = _draws_for_every_step(mode, captured, length)
-    operands = list(carries), list(xs), noise, places, length, recompute
+    places, draws = _draws_for_every_step(mode, captured, noise, length)
+    operands = list(carries), list(xs), draws, places, length, recompute
     return note_with_body(mode, _loop, captured, operands)
 
 
 def _draws_for_every_step(
-    mode: RecordingMode, captured: Closure, length: int
+    mode: RecordingMode, captured: Closure, noise: Noise, length: int
 ) -> tuple[Any, list[Tensor]]:
     """Repeat the step's draws in eager mode's order. Also gives their places among its inputs."""
-    draws = captured.nesting.draws
-    if not draws:
+    if not noise.draws:
         return (), []
+    free = {id(slot.tensor): place for place, slot in enumerate(captured.free)}
+    first = [y for _, made in noise.draws for y in made]
+    used = [column for column, y in enumerate(first) if id(y) in free]
+    done = [first]
+
+    def make() -> list[Tensor]:
+        steps, done[:] = done[:], []
+        steps += [
+            [y for draw, _ in noise.draws for y in draw()] for _ in range(length - len(steps))
+        ]
+        return [torch.stack([step[column] for step in steps]) for column in used]
+
+    # To a scan around this one, the draws of all these steps are one draw.
+    for outer in mode.session.noises():
+        del outer.draws[-len(noise.draws) :]
     with without_innermost_mode():
-        steps = [[y for _, made in draws for y in made]]
-        steps += [[y for make, _ in draws for y in make()] for _ in range(length - 1)]
-        free = {id(slot.tensor): place for place, slot in enumerate(captured.free)}
-        used = [column for column in zip(*steps, strict=True) if id(column[0]) in free]
-        return [str(free[id(column[0])]) for column in used], [*map(torch.stack, used)]
+        return [str(free[id(first[column])]) for column in used], mode.session.draw(make)
 
 
 def _loop(body: Any, carries: Tensors, xs: Tensors, noise: Tensors, *rest: Any) -> Any:

@@ -12,6 +12,7 @@ from gradgrad._ir.location import user_location
 from gradgrad._record import ops
 from gradgrad._record.draws import drawn
 from gradgrad._record.inputs import Inputs
+from gradgrad._record.noise import Draw, Noise
 from gradgrad._record.ops import Function, NotedOp, ViewCall, is_one_tensor
 from gradgrad._record.outcomes import outcome_of
 from gradgrad._record.placeholders import (
@@ -62,7 +63,7 @@ class Nesting:
     arguments: Sequence[Slot]
     start: int = field(default_factory=next_serial)
     broken: Untraceable | None = None
-    draws: list[tuple[Callable[[], list[Tensor]], list[Tensor]]] = field(default_factory=list)
+    noise: Noise | None = None  # Only if the one call stands for many, as in `scan` and `vmap`.
     writes: bool = False
     leaves: NewLeaves = field(default_factory=NewLeaves)
 
@@ -136,7 +137,10 @@ class Session:
         for tensor in tensors:
             handle = HANDLES.get(id(tensor))
             if handle is None:
-                found.append(self.inputs.slot(tensor))
+                if (slot := self.inputs.slot_if_dense(tensor)) is None:
+                    cure = "Record the part that works on dense tensors."
+                    raise CannotWait(Untraceable("uses a tensor that is not dense", cure))
+                found.append(slot)
             elif handle.owner is self and (handle.memory is None or self.shows(handle.memory)):
                 found.append(handle.slot)
             else:
@@ -189,12 +193,27 @@ class Session:
         """A placeholder through which a call can take `slot` as an argument."""
         return placeholder(slot, self)[0]
 
-    def draw(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def noises(self) -> list[Noise]:
+        return [nesting.noise for nesting in self.nestings if nesting.noise is not None]
+
+    def draw(self, make: Draw) -> list[Tensor]:
         self.real_calls += 1
-        draws = make()
-        for nesting in self.nestings:
-            nesting.draws.append((make, draws))
-        return draws
+        if not self.nestings:
+            return make()
+        for noise in (noises := self.noises()):
+            noise.look_for_others()
+        made = make()
+        for noise in noises:
+            noise.add(make, made)
+        return made
+
+    def draw_for_user(self, make: Callable[[], Tensor]) -> Tensor:
+        """Where the draw stands for many it is a placeholder, so that a read of it is noticed."""
+        (made,) = self.draw(lambda: [make()])
+        if not self.nestings or not self.noises():
+            return made
+        with torch.enable_grad():
+            return self.note(Tensor.clone, Parts((made, {})))
 
     def _outcome(self, op: NotedOp, slots: Sequence[Slot], numbers: Sequence[Any]) -> Outcome:
         outcome = outcome_of(op, [slot.layout for slot in slots], numbers)
