@@ -1,5 +1,8 @@
 """Operators that take a function call it once, on placeholders."""
 
+import logging
+from logging.handlers import BufferingHandler
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,3 +147,81 @@ def test_a_transform_that_runs_at_once_is_right_on_what_waits(name):
 def test_an_argument_that_is_no_tensor_gets_the_operators_own_error():
     with gg.compiling(), pytest.raises(TypeError, match=r"test_nested.py:\d+: .*torch.tensor"):
         gg.grad(torch.sum)(1.0)
+
+
+def force_by_autograd(q, w):
+    return torch.autograd.grad((q * w).sin().sum(), q, create_graph=True)[0]
+
+
+FORCES = {
+    "requires_grad_": lambda q, w: force_by_autograd(q.requires_grad_(), w),
+    "a new leaf": lambda q, w: force_by_autograd(
+        q if q.requires_grad else q.detach().requires_grad_(), w
+    ),
+    "a branch": lambda q, w: force_by_autograd(q, w) if q.requires_grad else w * (q * w).cos(),
+    "functional": lambda q, w: torch.autograd.functional.vjp(
+        lambda q: (q * w).sin().sum(), q, create_graph=True
+    )[1],
+}
+
+
+@pytest.mark.usefixtures("nothing_is_unfit")
+@pytest.mark.parametrize("name", FORCES)
+def test_a_first_carry_with_no_history_does_not_cut_the_later_ones(name):
+    w, start, force = (
+        torch.randn(3).double().requires_grad_(),
+        torch.randn(3).double(),
+        FORCES[name],
+    )
+
+    def loss(force):
+        return gg.scan(lambda q, _: (q + 0.3 * force(q, w), q), start.clone(), length=6)[1].sum()
+
+    with gg.compiling():
+        (found,) = torch.autograd.grad(loss(force), w)
+    (expected,) = torch.autograd.grad(loss(lambda q, w: w * (q * w).cos()), w)
+    torch.testing.assert_close(found, expected)
+
+
+def test_such_a_scan_is_still_one_loop(built):
+    def loss(model, step):
+        def move(q, _):
+            q.requires_grad_()
+            return q + torch.autograd.grad(model(q).sum(), q, create_graph=True)[0], None
+
+        return gg.scan(move, points(), length=50)[0].square().mean()
+
+    assert "3 of 4" in assert_trains_alike(loss)
+    assert len(built[0].nodes) < 300
+
+
+@pytest.mark.usefixtures("nothing_is_unfit")
+@pytest.mark.parametrize(
+    "transform",
+    [func.vmap, lambda f: lambda x: func.jvp(f, (x,), (x.clone(),))],
+    ids=["vmap", "jvp"],
+)
+def test_a_write_to_the_argument_of_a_transform_reaches_the_callers_tensor(transform):
+    x, w = torch.ones(4, 3), torch.ones(3, requires_grad=True)
+    with gg.compiling():
+        transform(lambda x: x.mul_(2) * w)(x)
+    assert x.unique().tolist() == [2]
+
+
+def test_a_bad_shape_logs_nothing_beside_its_error():
+    log, records = logging.getLogger("torch._subclasses.fake_tensor"), BufferingHandler(10)
+    log.addHandler(records)
+    try:
+        with gg.compiling(), pytest.raises(RuntimeError, match="cannot be multiplied"):
+            torch.ones(2, 3, requires_grad=True) @ torch.ones(7, 2)
+    finally:
+        log.removeHandler(records)
+    assert not records.buffer
+
+
+@pytest.mark.xfail(reason="the placeholder for a sample has the flags of the batch")
+def test_a_sample_of_vmap_does_not_require_grad():
+    seen = []
+    with gg.compiling():
+        func.vmap(lambda x: seen.append(x.requires_grad) or x)(points().requires_grad_())
+    assert seen == [False]

@@ -14,6 +14,7 @@ from gradgrad._autodiff.mode import TwinMode, expand
 from gradgrad._autodiff.registry import TWINS, registry_version
 from gradgrad._autodiff.scope import scope
 from gradgrad._effects.calls import BACKWARD, DIFFERENTIATES, name_of, values_among
+from gradgrad._record.callers import is_users_call
 from gradgrad._record.derivatives import HISTORY
 from gradgrad._record.placeholders import (
     DESCRIBES,
@@ -58,6 +59,7 @@ _DRAWS = frozenset(spellings("rand randn randint randperm"))
 # No gradient passes through these, though a result may have a history.
 _SAMPLERS = frozenset(spellings("normal bernoulli multinomial poisson"))
 _DRAWS_BY_TENSORS = _SAMPLERS.union(spellings("rand_like randn_like randint_like"))
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
@@ -91,6 +93,8 @@ class RecordingMode(TwinMode):
         if func in DESCRIBES or func is set_grad_enabled:
             if not args or id(args[0]) not in HANDLES:
                 return func(*args, **kwargs) if kwargs else func(*args)
+            if session.nestings and func == _REQUIRES_GRAD and is_users_call():
+                session.note_history_asked()
             with without_subclasses():
                 return func(*args, **kwargs) if kwargs else func(*args)
         if func in _OWN_STATE and id(args[0]) not in HANDLES:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
+from operator import is_not
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
@@ -58,6 +59,9 @@ def _captured(
         captured = capture(mode, lambda: f(*arguments), given, exact=bind is None, noise=noise)
     if bind is None:
         _stop_at_new_leaves(captured, targets)
+    elif any(map(is_not, sources(given), captured.nesting.arguments)):
+        # These operators pass the caller's own memory, and the body has only a copy.
+        raise CannotWait(Untraceable("writes to the argument of a transform"))
     return captured
 
 

@@ -68,6 +68,7 @@ def _format(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> A
 def _history(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, handle = func.__self__.__name__, HANDLES.get(id(args[0]))
     if handle is not None:
+        session.note_history_asked()
         attached = handle.slot.layout.requires_grad
         is_leaf = not attached or getattr(handle.slot.op, "func", None) is leaf
         if name == "is_leaf":
@@ -124,6 +125,7 @@ def leaf(x: Tensor) -> Tensor:
 def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, wanted = args[0], next(iter((*args[1:], *kwargs.values())), True)
     result = x if func is Tensor.requires_grad_ else None
+    session.note_history_asked()
     with without_subclasses():
         if wanted is True and x.requires_grad:
             return result

@@ -18,6 +18,9 @@ from gradgrad._scan.scan import scan, scan_with
 from gradgrad._scan.steps import Tensors, python_loop
 from gradgrad._torch.interception import without_innermost_mode
 
+# How many steps are tried for one that can stand for all that follow.
+_MOST_TRIES = 4
+
 
 @wraps(scan)
 def recorded_scan(
@@ -47,10 +50,11 @@ def _noted_loop(
     xs: Tensors,
     length: int,
     recompute: bool,
+    tries: int = _MOST_TRIES,
 ) -> tuple[Tensors, Tensors]:
     # The body runs the step's Python once, which will do only if that has no effects.
     state = Reach([step])
-    if length < 2 or state.unknown is not None:
+    if length < 2 or not tries or state.unknown is not None:
         return python_loop(flat, carries, xs, (), length, False)
     holds = state.holds
     given = [bound(mode, Tensor.clone, carry) for carry in carries]
@@ -59,10 +63,15 @@ def _noted_loop(
     captured = capture(
         mode, lambda: flat(given, slices, ()), [*given, *slices], exact=False, noise=noise
     )
-    if not holds():
-        carries, first = captured.result
-        carries, ys = python_loop(flat, carries, [x[1:] for x in xs], (), length - 1, False)
-        return carries, [torch.cat([y[None], rest]) for y, rest in zip(first, ys, strict=True)]
+    following, first = captured.result
+    # `q.requires_grad_()` makes a leaf of a first carry with no history, and must not cut the next.
+    is_odd_one = captured.nesting.asks_history and any(
+        old.requires_grad != new.requires_grad for old, new in zip(carries, following, strict=True)
+    )
+    if not (is_pure := holds()) or is_odd_one:
+        rest = following, [x[1:] for x in xs], length - 1, recompute
+        last, ys = _noted_loop(mode, step, flat, *rest, tries - 1 if is_pure else 0)
+        return last, [torch.cat([y[None], more]) for y, more in zip(first, ys, strict=True)]
     places, draws = _draws_for_every_step(mode, captured, noise, length)
     operands = list(carries), list(xs), draws, places, length, recompute
     return note_with_body(mode, _loop, captured, operands)

@@ -65,6 +65,7 @@ class Nesting:
     broken: Untraceable | None = None
     noise: Noise | None = None  # Only if the one call stands for many, as in `scan` and `vmap`.
     writes: bool = False
+    asks_history: bool = False  # Whether what it does may depend on what requires grad.
     leaves: NewLeaves = field(default_factory=NewLeaves)
 
     def holds(self, slot: Slot) -> bool:
@@ -192,6 +193,10 @@ class Session:
     def standing_for(self, slot: Slot) -> Tensor:
         """A placeholder through which a call can take `slot` as an argument."""
         return placeholder(slot, self)[0]
+
+    def note_history_asked(self) -> None:
+        for nesting in self.nestings:
+            nesting.asks_history = True
 
     def noises(self) -> list[Noise]:
         return [nesting.noise for nesting in self.nestings if nesting.noise is not None]

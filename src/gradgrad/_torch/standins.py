@@ -1,7 +1,10 @@
 """Tensors that hold no data, and the shapes that operators give when applied to them."""
 
+import logging
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,6 +98,21 @@ def _check_dtypes(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
                 raise
 
 
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """A fake kernel logs a traceback as it raises. The real kernel's error is the one to show."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    log.addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_from_elsewhere)
+
+
 class Shapes:
     """Works out the layouts of results, once for each operator and layouts of its arguments."""
 
@@ -126,7 +144,7 @@ class Shapes:
 
     def infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`op(*args, **kwargs)`, with layouts in place of tensors in arguments and result."""
-        with _disable_current_modes(), enable_python_dispatcher(), self._mode:
+        with _disable_current_modes(), enable_python_dispatcher(), self._mode, _unlogged():
             named = {name: self._faked(item) for name, item in kwargs.items()}
             layouts = self._described(op(*self._faked(args), **named))
         if op.namespace == "aten" and _LENIENT.isdisjoint(op.tags):
