@@ -1,6 +1,7 @@
 """Ways to get from a loss to new weights, other than one `backward()` and one `step()`."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -109,3 +110,13 @@ def test_it_ends_where_eager_mode_does(update):
 def test_a_loop_with_no_backward_pass_compiles_too(built):
     train(assigns_gradients, run := gg.compiling())
     assert run.explain().startswith("gradgrad saw no backward pass, and ran 3 compiled programs")
+
+
+def test_a_gradient_that_was_assigned_while_it_waited_is_a_plain_tensor_afterwards():
+    w, other = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    with gg.compiling():
+        (w.grad,) = (other.grad,) = torch.autograd.grad((w**3).sum(), w)
+        other.grad = None
+    w.grad.data.mul_(2)
+    assert w.grad.tolist() == pickle.loads(pickle.dumps(w.grad)).tolist() == [6, 6, 6]
+    assert other.grad is None

@@ -78,6 +78,14 @@ def test_leaves_everything_as_it_was(raises, device):
     torch.testing.assert_close(state_of(model, x), before, rtol=0, atol=0)
 
 
+def test_in_a_block_it_leaves_what_was_waiting_as_it_was():
+    w = nn.Parameter(torch.ones(3))
+    with gg.compiling():
+        w.grad = torch.ones_like(w)
+        assert gg.check(lambda: w.square().sum().backward()).ok
+    assert w.grad.tolist() == [1, 1, 1]
+
+
 def test_a_graph_from_before_still_gives_its_gradients():
     model, x = mlp(nn.LayerNorm(6), nn.Tanh()), points()
     twin = copy.deepcopy(model)

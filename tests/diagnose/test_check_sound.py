@@ -345,6 +345,7 @@ def test_conventions_of_the_first_order():
         return (F.gumbel_softmax(scores, hard=True) * scores).mean()
 
     assert gg.check(loss, torch.tensor([0, 1, 2, 0])).ok
+    assert gg.check(gg.higher_order()(loss), torch.tensor([0, 1, 2, 0])).ok
 
 
 def test_samples_with_implicit_gradients():

@@ -8,7 +8,7 @@ from gradgrad._autodiff.mode import is_expanding
 from gradgrad._autodiff.registry import TWINS
 from gradgrad._autodiff.scope import eagerly
 from gradgrad._effects.state import Reach
-from gradgrad._record.mode import RecordingMode, interrupted, recording_mode
+from gradgrad._record.mode import RecordingMode, interrupted, recording_mode, settle_all
 from gradgrad._record.placeholders import HANDLES, make_real
 from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Constant, Parts
@@ -76,8 +76,7 @@ def wrap_context_constructor(original: Any) -> Any:
     """Where `apply` is written in C, this is all that an alias of it lets us see in time."""
 
     def construct(ctx: Any) -> None:
-        if (mode := recording_mode()) is not None:
-            mode.session.settle([h for h in [*HANDLES.values()] if h.owner is mode.session])
+        settle_all()
         original(ctx)
 
     return construct

@@ -22,6 +22,7 @@ from gradgrad._record.placeholders import (
     READS,
     Placeholder,
     make_real,
+    note_gradient,
     placeholder_class,
     read,
     real_class,
@@ -99,6 +100,8 @@ class RecordingMode(TwinMode):
                 return func(*args, **kwargs) if kwargs else func(*args)
         if func in _OWN_STATE and id(args[0]) not in HANDLES:
             session.real_calls += 1
+            if args[1:]:
+                note_gradient(*args)
             return func(*args)
         on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.nestings)
         if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
@@ -243,6 +246,12 @@ def recording_mode(*, even_resting: bool = False) -> RecordingMode | None:
     if not isinstance(mode, RecordingMode) or scope.eager or _is_watched():
         return None
     return mode if even_resting or not mode.session.resting else None
+
+
+def settle_all() -> None:
+    """Turn real all that waits in this thread's block, for code that may meet any of it unseen."""
+    if (mode := recording_mode()) is not None:
+        mode.session.settle([h for h in [*HANDLES.values()] if h.owner is mode.session])
 
 
 @contextmanager

@@ -66,7 +66,8 @@ class Memory:
 class Handle(weakref.ref[Tensor]):
     """`path` leads from the root of `memory` to the placeholder. One with no views has neither."""
 
-    __slots__ = ("key", "memory", "owner", "path", "slot")
+    __slots__ = ("gradient_of", "key", "memory", "owner", "path", "slot")
+    gradient_of: tuple[weakref.ref[Tensor], ...]  # The tensors whose `.grad` it was assigned to.
     key: int
     memory: Memory | None
     owner: Any
@@ -164,7 +165,7 @@ def _shell(layout: Layout, kind: type[Tensor]) -> Tensor:
 def _watch(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
     handle = Handle(tensor, _forget)
     handle.key, handle.slot, handle.owner = id(tensor), slot, owner
-    handle.memory, handle.path = None, ()
+    handle.memory, handle.path, handle.gradient_of = None, (), ()
     HANDLES[handle.key] = handle
     return handle
 
@@ -184,16 +185,31 @@ def adopt(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
     return handle
 
 
+def note_gradient(holder: Tensor, gradient: Any) -> None:
+    """The user's code is about to run `holder.grad = gradient`."""
+    if (handle := HANDLES.get(id(gradient))) is not None:
+        handle.gradient_of += (weakref.ref(holder),)
+
+
+def _become(handle: Handle, tensor: Tensor, value: Tensor) -> None:
+    swap(tensor, value)
+    # `.grad` lies in C++, and would keep the tensor that this Python object has just left.
+    for reference in handle.gradient_of:
+        with without_function_modes():
+            if (holder := reference()) is not None and holder.grad is value:
+                holder.grad = tensor
+
+
 def repoint(handle: Handle, slot: Slot) -> None:
     if slot.layout is not handle.slot.layout and (tensor := handle()) is not None:
-        swap(tensor, _shell(slot.layout, Tensor))
+        _become(handle, tensor, _shell(slot.layout, Tensor))
     handle.slot = slot
 
 
 def expose(handle: Handle, value: Tensor) -> None:
     """The placeholder becomes `value`, whose own Python object is used up."""
     if (tensor := handle()) is not None:
-        swap(tensor, value)
+        _become(handle, tensor, value)
         tensor.__class__ = real_class(type(tensor))
         vars(value)["_successor"] = tensor
     _forget(handle)

@@ -26,7 +26,7 @@ MOST_INNER_PASSES = 16
 # These differ from finite differences on purpose, or only at a kink.
 _BY_CONVENTION = frozenset(
     {
-        *("embedding", "embedding_bag", "gumbel_softmax"),
+        *("embedding", "_SparseEmbedding", "embedding_bag", "gumbel_softmax"),
         *("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"),
         *("standard_gamma", "sample_dirichlet", "_Dirichlet", "normal"),
         *("relu", "leaky_relu", "hardtanh", "abs", "clamp", "clip", "clamp_min", "clamp_max"),
