@@ -225,3 +225,12 @@ def test_a_sample_of_vmap_does_not_require_grad():
     with gg.compiling():
         func.vmap(lambda x: seen.append(x.requires_grad) or x)(points().requires_grad_())
     assert seen == [False]
+
+
+def test_a_recorded_step_writes_to_copies_of_its_carry_and_x():
+    start, xs, w = torch.zeros(2), torch.ones(3, 2), torch.ones(2, requires_grad=True)
+    with gg.compiling():
+        last, _ = gg.scan(lambda c, x: (c.add_(x.mul_(2)) * w, None), start, xs)
+        last.sum().backward()
+    assert (last.tolist(), w.grad.tolist()) == ([6, 6], [12, 12])
+    assert (start.sum(), xs.sum()) == (0, 6)

@@ -10,7 +10,7 @@ import enum
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -34,6 +34,7 @@ _UNSAFE_IN_THOSE = ("attrgetter", "methodcaller", "call", "_lru_cache_wrapper")
 # Python calls these on an object only to make, copy or show it.
 _NOT_CALLED = {"__init__", "__new__", "__getstate__", "__setstate__", "__init_subclass__"}
 _MISSING = object()
+_compiled = lru_cache(64)(compile)
 
 
 class _Unknown(Exception):
@@ -250,13 +251,15 @@ class Reach(Search):
     def holds(self) -> Callable[[], bool]:
         """Whether all that was found is still the same."""
         things = {id(thing): thing for _, each in self._tests.values() for thing in each}
-        tests = (t.format(*(f"v{id(x)}" for x in each)) for t, each in self._tests.values())
+        # Numbered in order, so that the same state gives the same source, which is compiled once.
+        names = {key: f"v{number}" for number, key in enumerate(things)}
+        tests = (t.format(*[names[id(x)] for x in each]) for t, each in self._tests.values())
         source = (
             f"def holds():\n    try:\n        return {' and '.join(['True', *tests])}\n"
             "    except (LookupError, ValueError, AttributeError):\n        return False"
         )
-        namespace = {f"v{key}": thing for key, thing in things.items()}
-        exec(compile(source, "<frozen gradgrad>", "exec"), namespace)
+        namespace = {names[key]: thing for key, thing in things.items()}
+        exec(_compiled(source, "<frozen gradgrad>", "exec"), namespace)
         return namespace.pop("holds")
 
     def changed(self) -> str | None:
