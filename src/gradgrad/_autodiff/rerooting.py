@@ -1,10 +1,8 @@
 """The refusal of a function that cuts its argument off and differentiates a new leaf instead."""
 
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import wraps
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from gradgrad._effects.calls import DIFFERENTIATES, detached_by, name_of, values_read
+from gradgrad._effects.calls import DIFFERENTIATES, detached_by, is_users_call, name_of, values_read
 from gradgrad._effects.walk import leaf_of, nodes_below, upstream
-from gradgrad._ir.location import Location, is_user_file, user_location
+from gradgrad._ir.location import Location, user_location
 from gradgrad._torch.dispatch import operands
 from gradgrad._torch.functorch import inside_custom_function, shares_memory
 from gradgrad._torch.pytree import tensors_in
@@ -23,7 +21,6 @@ from gradgrad.errors import DerivativeError
 Result = TypeVar("Result")
 
 _SETS_FLAG = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
-_RELAYS = frozenset({"__torch_function__", "handle_torch_function"})
 
 
 class RefuseRerooting(TorchFunctionMode):
@@ -84,14 +81,14 @@ class RefuseRerooting(TorchFunctionMode):
             if x.requires_grad:
                 # PyTorch refuses `x.requires_grad = True` on what is not a leaf, even if it holds.
                 return x if func is Tensor.requires_grad_ else None
-            if _called_by_user():
+            if is_users_call() and not inside_custom_function():
                 self._refuse(self._origin(x), x)
             self._innocent[id(x)] = x
         origin = self._follow(x, values_read(name, args, kwargs)) if self._cut else None
         detached = detached_by(name, args, kwargs)
         if detached is not None or not torch.is_grad_enabled():
             cut = next((y for y in values_read(name, args, kwargs) if y.requires_grad), None)
-            if cut is not None and _called_by_user():
+            if cut is not None and is_users_call() and not inside_custom_function():
                 origin = cut.clone() if name == "detach_" else cut  # That call erases its history.
         result = func(*args, **kwargs)
         if origin is not None and func not in DIFFERENTIATES:
@@ -173,14 +170,3 @@ def _standing_in(hook: Callable[[Tensor], Any], leaf: Location | None) -> Callab
 
 def _turns_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return args[1] if args[1:] else kwargs.get("requires_grad", True)
-
-
-def _called_by_user() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name in _RELAYS:
-        frame = frame.f_back
-    return (
-        frame is not None
-        and is_user_file(frame.f_code.co_filename)
-        and not inside_custom_function()
-    )

@@ -19,7 +19,7 @@ from gradgrad._compile.replays import replayed
 from gradgrad._compile.report import CompileReport
 from gradgrad._compile.running import Run
 from gradgrad._record.inputs import source_of
-from gradgrad._record.placeholders import HANDLES, Handle
+from gradgrad._record.placeholders import Handle
 from gradgrad._record.recording import Recording, Slot, Structure, next_serial, reach
 from gradgrad._record.session import Session
 from gradgrad._torch.interception import without_function_modes
@@ -63,9 +63,6 @@ class Evaluation(Session):
 
     def may_build(self, structure: Structure, usage: Usage, trains: bool) -> bool | Untraceable:
         raise NotImplementedError
-
-    def live(self) -> list[Handle]:
-        return [handle for handle in [*HANDLES.values()] if handle.owner is self]
 
     def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
         self.report.add(reason, uncompiled)

@@ -1,14 +1,16 @@
-"""What a torch call does to the derivatives that pass through it.
+"""Who made a torch call, and what it does to the derivatives that pass through it.
 
 A table of names serves each spelling of an operator alike: function, method and kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradgrad._ir.location import is_user_file, running_frames
 from gradgrad._torch.dispatch import operands
 
 Operand = TypeVar("Operand")
@@ -39,13 +41,14 @@ FORM_ONLY = frozenset(
     | {f"new_{fill}" for fill in ("zeros", "ones", "full", "empty", "empty_strided")}
 )
 # These give a tensor's values without its history. Each has that argument's place and keyword.
-DETACHES = {
+_DETACHES = {
     "detach": (0, "input"),
     "detach_": (0, "input"),
     "data": (0, "self"),
     "tensor": (0, "data"),
     "new_tensor": (1, "data"),
 }
+_RELAYS = frozenset({"__torch_function__", "handle_torch_function"})
 
 
 def name_of(func: Any) -> str:
@@ -56,11 +59,25 @@ def name_of(func: Any) -> str:
     return name
 
 
+def is_users_call(through: Collection[str] = ()) -> bool:
+    """Whether the user wrote the call that a mode is handling, and not PyTorch or gradgrad.
+
+    Ask from the mode's handler, or from code that it calls in the packages `through`.
+    """
+    for frame in islice(running_frames(), 1, None):
+        if (
+            frame.f_code.co_name not in _RELAYS
+            and frame.f_globals.get("__package__") not in through
+        ):
+            return is_user_file(frame.f_code.co_filename)
+    return False
+
+
 def detached_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """The tensor that this call detaches, if it detaches one."""
-    if name not in DETACHES:
+    if name not in _DETACHES:
         return None
-    place, keyword = DETACHES[name]
+    place, keyword = _DETACHES[name]
     source = args[place] if place < len(args) else kwargs.get(keyword)
     return source if isinstance(source, Tensor) else None
 

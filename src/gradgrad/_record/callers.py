@@ -1,21 +1,10 @@
-"""Whose code makes the call that is being noted, and what it is about to do with the result."""
+"""What the calling code is about to do with an attribute that it reads."""
 
 import dis
 import inspect
 from functools import lru_cache
 from itertools import dropwhile, islice
 from types import CodeType
-
-from gradgrad._ir.location import is_user_file, running_frames
-
-
-def is_users_call() -> bool:
-    """Whether the user wrote the call, and not PyTorch or an operator of gradgrad."""
-    for frame in running_frames():
-        is_noting = frame.f_globals.get("__package__") == __package__
-        if not is_noting and frame.f_code.co_name != "__torch_function__":
-            return is_user_file(frame.f_code.co_filename)
-    return False
 
 
 def only_tests_for_none(attribute: str) -> bool:

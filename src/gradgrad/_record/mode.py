@@ -13,8 +13,7 @@ from gradgrad._autodiff.composites import opened
 from gradgrad._autodiff.mode import TwinMode, expand
 from gradgrad._autodiff.registry import TWINS, registry_version
 from gradgrad._autodiff.scope import scope
-from gradgrad._effects.calls import BACKWARD, DIFFERENTIATES, name_of, values_among
-from gradgrad._record.callers import is_users_call
+from gradgrad._effects.calls import BACKWARD, DIFFERENTIATES, is_users_call, name_of, values_among
 from gradgrad._record.derivatives import HISTORY
 from gradgrad._record.placeholders import (
     DESCRIBES,
@@ -94,7 +93,7 @@ class RecordingMode(TwinMode):
         if func in DESCRIBES or func is set_grad_enabled:
             if not args or id(args[0]) not in HANDLES:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if session.nestings and func == _REQUIRES_GRAD and is_users_call():
+            if session.nestings and func == _REQUIRES_GRAD and is_users_call(["gradgrad._record"]):
                 session.note_history_asked()
             with without_subclasses():
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -251,7 +250,7 @@ def recording_mode(*, even_resting: bool = False) -> RecordingMode | None:
 def settle_all() -> None:
     """Turn real all that waits in this thread's block, for code that may meet any of it unseen."""
     if (mode := recording_mode()) is not None:
-        mode.session.settle([h for h in [*HANDLES.values()] if h.owner is mode.session])
+        mode.session.settle(mode.session.live())
 
 
 @contextmanager

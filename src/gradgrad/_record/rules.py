@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._effects.calls import BACKWARD
+from gradgrad._effects.calls import BACKWARD, is_users_call
 from gradgrad._record import derivatives
-from gradgrad._record.callers import is_users_call, only_tests_for_none
+from gradgrad._record.callers import only_tests_for_none
 from gradgrad._record.placeholders import (
     HANDLES,
     READS,
@@ -130,7 +130,7 @@ def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str,
         if wanted is True and x.requires_grad:
             return result
     session.slots([x])
-    if session.nestings and wanted is True and is_users_call():
+    if session.nestings and wanted is True and is_users_call(["gradgrad._record"]):
         for nesting in session.nestings:
             nesting.leaves.add(x)
     handle = HANDLES.get(id(x))

@@ -53,8 +53,7 @@ def _noted_loop(
     tries: int = _MOST_TRIES,
 ) -> tuple[Tensors, Tensors]:
     # The body runs the step's Python once, which will do only if that has no effects.
-    state = Reach([step])
-    if length < 2 or not tries or state.unknown is not None:
+    if length < 2 or not tries or (state := Reach([step])).unknown is not None:
         return python_loop(flat, carries, xs, (), length, False)
     holds = state.holds
     given = [bound(mode, Tensor.clone, carry) for carry in carries]

@@ -133,6 +133,9 @@ class Session:
         """Count a call that was not looked at."""
         raise NotImplementedError
 
+    def live(self) -> list[Handle]:
+        return [handle for handle in [*HANDLES.values()] if handle.owner is self]
+
     def slots(self, tensors: Sequence[Tensor]) -> list[Slot]:
         exposures, found = self.exposures, []
         for tensor in tensors:
@@ -203,8 +206,6 @@ class Session:
 
     def draw(self, make: Draw) -> list[Tensor]:
         self.real_calls += 1
-        if not self.nestings:
-            return make()
         for noise in (noises := self.noises()):
             noise.look_for_others()
         made = make()
@@ -215,7 +216,7 @@ class Session:
     def draw_for_user(self, make: Callable[[], Tensor]) -> Tensor:
         """Where the draw stands for many it is a placeholder, so that a read of it is noticed."""
         (made,) = self.draw(lambda: [make()])
-        if not self.nestings or not self.noises():
+        if not self.noises():
             return made
         with torch.enable_grad():
             return self.note(Tensor.clone, Parts((made, {})))
