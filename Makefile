@@ -20,7 +20,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/burgers.py $(ARGS)
 
 bench: $(VENV)/.demo $(VENV)/.peers
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.losses $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-loops)
 
 bench-loops: $(VENV)/.demo $(VENV)/.loops

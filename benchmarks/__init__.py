@@ -1,1 +1,1 @@
-"""Speed and memory, measured. See docs/performance.md."""
+"""Speed and memory, measured. Each folder is one subject; see docs/performance.md."""

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from benchmarks.harness.worker import Failure, Worker
 from benchmarks.loops import LOOPS, timing
-from benchmarks.report import figure, table, times
-from benchmarks.worker import Failure, Worker
+from benchmarks.losses.report import figure, table, times
 
 _CPU_SECONDS = 900
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import gpu, gpu_race
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu import race as gpu_race
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):

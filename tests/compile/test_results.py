@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.workloads import WORKLOADS
 from tests.compile.helpers import assert_as_eager, network, penalty, points, slope, strictly
 from tests.oracles import assert_gradient_is_slope
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradgrad as gg
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.workloads import WORKLOADS
 from gradgrad._record.session import Session
 from tests.compile.helpers import assert_as_eager, network, points, slope, strictly
 

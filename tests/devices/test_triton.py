@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.workloads import WORKLOADS
 from gradgrad._backend import inductor
 from tests.devices import mock
 from tests.devices.helpers import assert_steps_as_eager, penalty

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.workloads import WORKLOADS
 from tests.diagnose.cases import (
     Apply,
     Sine,

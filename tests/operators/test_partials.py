@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradgrad as gg
-from benchmarks.rewritten import REWRITTEN
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.rewritten import REWRITTEN
+from benchmarks.losses.workloads import WORKLOADS
 from tests.oracles import assert_trains_as, eager_and_compiled, tanh_network
 from tests.taylor.oracle import assert_near, by_differences
 

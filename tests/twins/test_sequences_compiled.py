@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import gradgrad as gg
-from benchmarks.workloads import penalised
+from benchmarks.losses.workloads import penalised
 from gradgrad._ir.graph import Loop
 from gradgrad._twins import attention
 from tests.graphs import whole_graph

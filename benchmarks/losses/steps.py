@@ -46,7 +46,7 @@ def unchanged(name, workload, form, cache):
 
 def operators(name, workload, form, cache):
     import gradgrad as gg
-    from benchmarks.rewritten import REWRITTEN
+    from benchmarks.losses.rewritten import REWRITTEN
 
     if form != "value_and_grad under no_grad":
         return backward_step(workload, _compile(REWRITTEN[name](workload), cache))

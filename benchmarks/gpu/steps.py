@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import reference
-from benchmarks.peers import pure, with_inductor
-from benchmarks.rewritten import REWRITTEN
-from benchmarks.steps import Step
+from benchmarks.losses import reference
+from benchmarks.losses.peers import pure, with_inductor
+from benchmarks.losses.rewritten import REWRITTEN
+from benchmarks.losses.steps import Step
 
 _WARM_UP = 5  # Every contender that records a CUDA graph has done so by then.
 LOOP_STEPS = 5  # A block is entered once for this many.

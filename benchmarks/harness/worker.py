@@ -11,11 +11,11 @@ from contextlib import suppress
 import torch
 from tqdm import tqdm
 
-from benchmarks import memory
-from benchmarks.reference import make
+from benchmarks.harness import memory
+from benchmarks.losses.reference import make
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["benchmarks.worker"])
+_processes.set_forkserver_preload(["benchmarks.harness.worker"])
 
 
 class Failure(Exception):

@@ -1,6 +1,6 @@
 """How much of each compiled step is serial, and what that leaves of many cores.
 
-    python -m benchmarks.serial [NAME ...] [--cores 16]
+    python -m benchmarks.losses.serial [NAME ...] [--cores 16]
 
 The plan for that many cores runs on one, a thread's share at a time. The estimate counts only the
 longest share of each region. It leaves out the memory bandwidth that real cores compete for, and
@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 
 import gradgrad as gg
-from benchmarks.memory import keep_freed_memory
-from benchmarks.reference import make
-from benchmarks.scaling import table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness.memory import keep_freed_memory
+from benchmarks.losses.reference import make
+from benchmarks.losses.workloads import WORKLOADS
+from benchmarks.operators.scaling import table
 
 
 class Turns:

@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.steps import as_arrays
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses.steps import as_arrays
+from benchmarks.losses.workloads import WORKLOADS
 
 TOLERANCE = 2e-3
 
@@ -34,7 +34,7 @@ class Flops(TorchDispatchMode):
 
 def gradients_and_flops(name):
     """Eager float64 gradients, and the flops of the unchanged or rewritten step, if fewer."""
-    from benchmarks.rewritten import REWRITTEN
+    from benchmarks.losses.rewritten import REWRITTEN
 
     workload = make(name)
     parameters = list(workload.model.double().parameters())
@@ -64,6 +64,6 @@ def error(gradients, reference):
 
 
 def peak():
-    from benchmarks.peak import peak_rate
+    from benchmarks.harness.peak import peak_rate
 
     return peak_rate()

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.jet import jet
 
-from benchmarks.peers import pure
-from benchmarks.steps import Step
+from benchmarks.losses.peers import pure
+from benchmarks.losses.steps import Step
 
 LIB = SimpleNamespace(
     **{name: getattr(jax, name) for name in ("grad", "jvp", "vmap")},

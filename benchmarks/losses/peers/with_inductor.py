@@ -10,8 +10,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.peers import pure
-from benchmarks.steps import Step, as_arrays
+from benchmarks.losses.peers import pure
+from benchmarks.losses.steps import Step, as_arrays
 
 
 def fold(step, state, xs, unroll):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import reference
+from benchmarks.losses import reference
 
 
 def test_a_wrong_gradient_is_over_the_tolerance():
@@ -17,7 +17,7 @@ def test_a_wrong_gradient_is_over_the_tolerance():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 def test_a_short_run_checks_times_and_draws(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "lyapunov", "-c", "eager", "unchanged"]
+    command = [sys.executable, "-m", "benchmarks.losses", "lyapunov", "-c", "eager", "unchanged"]
     command += ["--threads=1", "--rounds=1", "--seconds=0.01", f"--out={tmp_path}"]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     entries = json.loads((tmp_path / "results.json").read_text())["workloads"]["lyapunov"][
@@ -31,7 +31,7 @@ def test_a_short_run_checks_times_and_draws(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 @pytest.mark.sweep
 def test_a_checkout_can_be_timed_against_itself():
-    command = [sys.executable, "-m", "benchmarks.against", ".", "lyapunov"]
+    command = [sys.executable, "-m", "benchmarks.losses.against", ".", "lyapunov"]
     command += ["--threads=1", "--rounds=1", "--seconds=0.01"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     assert b"| `lyapunov` |" in done.stdout
@@ -40,6 +40,6 @@ def test_a_checkout_can_be_timed_against_itself():
 @pytest.mark.skipif(sys.platform == "win32", reason="stands in for GNU OpenMP")
 @pytest.mark.sweep
 def test_the_serial_share_is_estimated():
-    command = [sys.executable, "-m", "benchmarks.serial", "maml", "--cores=2"]
+    command = [sys.executable, "-m", "benchmarks.losses.serial", "maml", "--cores=2"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     assert b"| `maml` |" in done.stdout

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_race import COLUMNS, LOOPS, STEPS, GpuRace
-from benchmarks.gpu_steps import LOOP_STEPS
-from benchmarks.race import installed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.gpu.race import COLUMNS, LOOPS, STEPS, GpuRace
+from benchmarks.gpu.steps import LOOP_STEPS
+from benchmarks.losses.race import installed
+from benchmarks.losses.workloads import WORKLOADS
 
 PARTS = ("audit", "tests", "benchmarks")
 _WORKER_BYTES = 1 << 30  # Of the GPU's memory: a CUDA context, and a workload.

@@ -1,4 +1,4 @@
-"""The most float32 arithmetic that the cores can do: `python -m benchmarks.peak`."""
+"""The most float32 arithmetic that the cores can do: `python -m benchmarks.harness.peak`."""
 
 import ctypes
 import statistics

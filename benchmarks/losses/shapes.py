@@ -1,6 +1,6 @@
 """`compile` against eager PyTorch away from the workloads' shapes, and at ten times the rows.
 
-python -m benchmarks.shapes [width] [rows] [network] [float64] [growth]
+python -m benchmarks.losses.shapes [width] [rows] [network] [float64] [growth]
 
 The loss is a residual with second derivatives, in plain PyTorch. Gradients are compared before
 anything is timed. The exit status is 1 if `compile` is ever slower, or grows more than elevenfold.
@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from benchmarks.memory import keep_freed_memory
-from benchmarks.reference import make
-from benchmarks.scaling import milliseconds, table
-from benchmarks.workloads import d, mlp
+from benchmarks.harness.memory import keep_freed_memory
+from benchmarks.losses.reference import make
+from benchmarks.losses.workloads import d, mlp
+from benchmarks.operators.scaling import milliseconds, table
 
 
 class Sine(nn.Module):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from benchmarks.workloads import d, mlp
+from benchmarks.losses.workloads import d, mlp
 from examples.burgers import VISCOSITY, exact
 
 

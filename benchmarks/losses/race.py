@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from benchmarks import reference, worker
-from benchmarks.contenders import CONTENDERS
-from benchmarks.worker import Failure, Worker
+from benchmarks.harness import worker
+from benchmarks.harness.worker import Failure, Worker
+from benchmarks.losses import reference
+from benchmarks.losses.contenders import CONTENDERS
 
 
 def installed(package):

@@ -25,7 +25,7 @@ from torch.nn.utils import parameters_to_vector
 from tqdm import tqdm
 
 import gradgrad as gg
-from benchmarks.optimizers_problems import PROBLEMS
+from benchmarks.optimizers.problems import PROBLEMS
 
 
 class Target(NamedTuple):
@@ -166,7 +166,7 @@ def alone(function, *args):
     context = multiprocessing.get_context("forkserver")
     # Any optimizer of PyTorch's imports Dynamo.
     context.set_forkserver_preload(
-        ["benchmarks.optimizers_problems", "scipy.optimize", "torch._dynamo"]
+        ["benchmarks.optimizers.problems", "scipy.optimize", "torch._dynamo"]
     )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(with_empty_cache, function, *args).result()
@@ -236,7 +236,3 @@ def main(arguments=None):
     (options.out / "results.json").write_text(json.dumps(results), encoding="utf-8")
     plot(curves, options.out / "optimizers.png")
     print(f"See {options.out / 'optimizers.png'}")
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.losses.contenders import CONTENDERS
 
 PEERS = [key for key, contender in CONTENDERS.items() if contender.is_peer]
 OURS = [key for key, contender in CONTENDERS.items() if not contender.is_peer]

@@ -1,6 +1,6 @@
 """Recurrent layers, long attention and `recompute`: speed against PyTorch, and peak memory.
 
-`python -m benchmarks.sequences [speed] [length] [attention] [recompute]`
+`python -m benchmarks.operators.sequences [speed] [length] [attention] [recompute]`
 """
 
 import argparse
@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradgrad as gg
-from benchmarks.memory import keep_freed_memory, peak
-from benchmarks.workloads import WORKLOADS, mlp, penalised
+from benchmarks.harness.memory import keep_freed_memory, peak
+from benchmarks.losses.workloads import WORKLOADS, mlp, penalised
 
 
 def seconds(loss, *args):

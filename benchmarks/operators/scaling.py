@@ -1,6 +1,6 @@
 """How the operators scale, beside nested reverse mode.
 
-python -m benchmarks.scaling [order] [dimension] [uncompiled] [memory]
+python -m benchmarks.operators.scaling [order] [dimension] [uncompiled] [memory]
 
 A step is a mean-square loss on the derivative, and its backward pass. Before anything is timed,
 its weight gradients are compared with those of the nested code.
@@ -14,9 +14,9 @@ import time
 import torch
 
 import gradgrad as gg
-from benchmarks.memory import keep_freed_memory, peak
-from benchmarks.rewritten import REWRITTEN
-from benchmarks.workloads import WORKLOADS, d, mlp
+from benchmarks.harness.memory import keep_freed_memory, peak
+from benchmarks.losses.rewritten import REWRITTEN
+from benchmarks.losses.workloads import WORKLOADS, d, mlp
 
 
 def nested_jacobian(y, x):

@@ -1,15 +1,15 @@
 """What `higher_order()` adds to an eager step that PyTorch already gets right.
 
-python -m benchmarks.overhead [NAME ...]
+python -m benchmarks.losses.overhead [NAME ...]
 """
 
 import argparse
 
 import gradgrad as gg
-from benchmarks.memory import keep_freed_memory
-from benchmarks.reference import make
-from benchmarks.scaling import milliseconds, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness.memory import keep_freed_memory
+from benchmarks.losses.reference import make
+from benchmarks.losses.workloads import WORKLOADS
+from benchmarks.operators.scaling import milliseconds, table
 
 # PyTorch alone raises on this one.
 NAMES = [name for name in WORKLOADS if name != "attention_penalty"]

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from threading import Lock
 
-from benchmarks import gpu_steps, reference, worker
-from benchmarks.contenders import CONTENDERS
-from benchmarks.race import Race
-from benchmarks.rewritten import REWRITTEN
-from benchmarks.worker import Failure, Worker
+from benchmarks.gpu import steps as gpu_steps
+from benchmarks.harness import worker
+from benchmarks.harness.worker import Failure, Worker
+from benchmarks.losses import reference
+from benchmarks.losses.contenders import CONTENDERS
+from benchmarks.losses.race import Race
+from benchmarks.losses.rewritten import REWRITTEN
 
 # Title: the builder in `gpu_steps`, and its form for a workload, or None if it sits that one out.
 STEPS = {
@@ -64,7 +66,7 @@ class GpuRace(Race):
             for name, title, builder, form in jobs(names, titles):
                 entry = results[name][title] = {}
                 cache = caches / name / ("shared" if form in _SHARING else f"{builder}-{form}")
-                job = f"benchmarks.gpu_steps:{builder}", name, form, cache
+                job = f"benchmarks.gpu.steps:{builder}", name, form, cache
                 ready = pool.submit(self._ready, stack, job, entry, right[name], [*users[cache]])
                 users[cache].append(ready)
                 pending[name].append((entry, ready))

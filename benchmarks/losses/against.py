@@ -1,7 +1,7 @@
 """Time the compiled step of each workload against another checkout's, in turns.
 
     mkdir /tmp/old && git archive COMMIT | tar -x -C /tmp/old
-    python -m benchmarks.against /tmp/old [NAME ...]
+    python -m benchmarks.losses.against /tmp/old [NAME ...]
 
 Ratios against eager PyTorch vary between hosts, and this one much less. Both steps are checked
 against eager float64. The first step is timed in a new process, with a filled cache.
@@ -18,8 +18,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import reference, steps, worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness import worker
+from benchmarks.losses import reference, steps
+from benchmarks.losses.workloads import WORKLOADS
 
 HEADER = ("workload", "other, ms", "this, ms", "gain", "share of the peak")
 HEADER += ("first step, s: eager / other / this", "step's MB: other / this")
@@ -40,11 +41,13 @@ def row(name, options, peak, gains):
             return stack.enter_context(worker.Worker(options.threads, 600, False))
 
         right, flops = new().call(reference.gradients_and_flops, name)
-        firsts = [new().call(worker.prepare, "benchmarks.steps:eager", name, "", None)[1]["cpu"]]
+        firsts = [
+            new().call(worker.prepare, "benchmarks.losses.steps:eager", name, "", None)[1]["cpu"]
+        ]
         processes = []
-        for checkout in (options.checkout.resolve(), Path(__file__).resolve().parents[1]):
+        for checkout in (options.checkout.resolve(), Path(__file__).resolve().parents[2]):
             cache = stack.enter_context(tempfile.TemporaryDirectory())
-            job = worker.prepare, "benchmarks.against:from_checkout", name, checkout, cache
+            job = worker.prepare, "benchmarks.losses.against:from_checkout", name, checkout, cache
             new().call(*job)
             processes.append(new())
             gradients, seconds = processes[-1].call(*job)
@@ -67,7 +70,7 @@ def row(name, options, peak, gains):
 
 
 def main():
-    from benchmarks.scaling import table  # It loads gradgrad, which the workers must not.
+    from benchmarks.operators.scaling import table  # It loads gradgrad, which the workers must not.
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -19,16 +19,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import reference, report
-from benchmarks.contenders import CONTENDERS
-from benchmarks.race import Race, installed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.losses import reference, report
+from benchmarks.losses.contenders import CONTENDERS
+from benchmarks.losses.race import Race, installed
+from benchmarks.losses.workloads import WORKLOADS
 
 
 def parse(arguments):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        "python -m benchmarks.losses",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(WORKLOADS)}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.rewritten import REWRITTEN
+from benchmarks.losses.rewritten import REWRITTEN
 
 
 class Contender(NamedTuple):
@@ -48,23 +48,26 @@ def operator_forms(name):
 
 
 CONTENDERS = {
-    "eager": Contender("eager", "benchmarks.steps:eager", one_form, "torch", compiles=False),
+    "eager": Contender("eager", "benchmarks.losses.steps:eager", one_form, "torch", compiles=False),
     "make_fx": Contender(
-        "make_fx + Inductor", "benchmarks.peers.with_inductor:traced", one_form, "torch"
+        "make_fx + Inductor", "benchmarks.losses.peers.with_inductor:traced", one_form, "torch"
     ),
     "func": Contender(
         "torch.compile + func",
-        "benchmarks.peers.with_inductor:functional",
+        "benchmarks.losses.peers.with_inductor:functional",
         lambda name: FUNCTIONAL_FORMS.get(name, [""]),
         "torch",
     ),
     "jax": Contender(
-        "JAX", "benchmarks.peers.with_jax:step", lambda name: JAX_FORMS.get(name, [""]), "jax"
+        "JAX",
+        "benchmarks.losses.peers.with_jax:step",
+        lambda name: JAX_FORMS.get(name, [""]),
+        "jax",
     ),
     "unchanged": Contender(
-        "gradgrad, unchanged", "benchmarks.steps:unchanged", one_form, "gradgrad"
+        "gradgrad, unchanged", "benchmarks.losses.steps:unchanged", one_form, "gradgrad"
     ),
     "operators": Contender(
-        "gradgrad, operators", "benchmarks.steps:operators", operator_forms, "gradgrad"
+        "gradgrad, operators", "benchmarks.losses.steps:operators", operator_forms, "gradgrad"
     ),
 }

@@ -1,0 +1,1 @@
+"""The audit, the tests and the benchmarks on CUDA."""

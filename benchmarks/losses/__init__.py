@@ -1,0 +1,1 @@
+"""One training step of thirteen losses, under `gg.compile` and under its peers."""

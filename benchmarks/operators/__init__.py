@@ -1,0 +1,1 @@
+"""How the operators and the loops scale with order, dimension and length."""

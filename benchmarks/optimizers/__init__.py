@@ -1,0 +1,1 @@
+"""The second-order optimizers, against those of PyTorch and SciPy."""
