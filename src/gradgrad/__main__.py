@@ -44,8 +44,15 @@ def _check(options: argparse.Namespace) -> int:
     from gradgrad._diagnose.script import check_script
 
     return check_script(
-        lambda: run_script(options.script, options.arguments, is_module=options.module)
+        lambda: run_script(options.script, options.arguments, is_module=options.module),
+        options.steps,
     )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, and got {text!r}")
+    return int(text)
 
 
 def _takes_a_script(command: argparse.ArgumentParser) -> None:
@@ -70,6 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="examine the derivatives in the first steps of a training script, unedited",
         description="The exit status is 1 if there is a finding, and 2 if the script makes no "
         "backward pass.",
+    )
+    check.add_argument(
+        "--steps", type=_count, metavar="N", help="watch N steps, for a fault that comes later"
     )
     _takes_a_script(check)
     check.set_defaults(act=_check)

@@ -52,9 +52,9 @@ class _StopProgram(BaseException):
     """Ends the program. It is no `Exception`, so that the program's own handlers let it pass."""
 
 
-def check_script(run: Callable[[], object]) -> int:
+def check_script(run: Callable[[], object], steps: int | None = None) -> int:
     """Run a program for its first few steps, print what is wrong, and give the exit status."""
-    examination = _Examination(run)
+    examination = _Examination(run, steps)
     with examination.watching():
         try:
             run()
@@ -95,7 +95,8 @@ _for_optimizers.add(Optimizer, "add_param_group", _wrap_add_param_group)
 
 
 class _Examination:
-    def __init__(self, program: Callable[[], object]) -> None:
+    def __init__(self, program: Callable[[], object], steps: int | None) -> None:
+        self._steps_left = steps or 0
         self.run = LiveRun(Subject(program, (), {}), [side * FINE.step for side in SIDES])
         self.run.calls.on_pass = self._before_pass
         self.findings: list[Finding] = []
@@ -131,6 +132,7 @@ class _Examination:
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.waiting.discard(id(optimizer))
+        self._steps_left -= 1
         # The noted calls would keep the finished step's tensors alive.
         self.run.calls.forget()
 
@@ -139,7 +141,7 @@ class _Examination:
             self._before_inner_pass(backward)
             return
         patience = _QUIET_PASSES_WHILE_WAITING if self.waiting else _QUIET_PASSES
-        if self._quiet >= patience or time.monotonic() > self._deadline:
+        if self._steps_left <= 0 and (self._quiet >= patience or time.monotonic() > self._deadline):
             raise _StopProgram
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
         self.passes += 1
