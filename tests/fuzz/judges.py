@@ -76,7 +76,7 @@ def in_layout(x, layout):
     return x.requires_grad_()
 
 
-def compiled(seed):
+def compiled(seed, backend="auto"):
     """A compiled loss and its gradients against eager mode's, as sizes and layouts change."""
     chance = random.Random(seed)
     program = random_program(chance, WITH_CONSTANTS)
@@ -85,7 +85,7 @@ def compiled(seed):
     def loss(*arguments):
         return total(f(*arguments))
 
-    fast, plain, verdict = gg.compile(loss), gg.higher_order()(loss), "right"
+    fast, plain, verdict = gg.compile(loss, backend=backend), gg.higher_order()(loss), "right"
     for rows in (*chance.sample(ROWS, 2), chance.choice([0, 1, 2])):
         layout = chance.choice(["rows", "columns", "gaps", "repeated"])
 
@@ -110,7 +110,7 @@ def compiled(seed):
     return verdict
 
 
-def rewritten(seed):
+def rewritten(seed, backend="auto"):
     """Nested gradients that the compiler may take in Taylor mode, against eager reverse mode."""
     chance = random.Random(seed)
     body = chance.choices([*ROW_BY_ROW[:-1], *WITH_CONSTANTS[5:9]], k=chance.randint(0, 2))
@@ -132,7 +132,7 @@ def rewritten(seed):
         assert [g is None for g in got] == [w is None for w in want], "other gradients are None"
         return max(distance(g, w) for g, w in zip(got, want, strict=True) if w is not None)
 
-    fast, plain, verdict = gg.compile(loss), gg.higher_order()(loss), "right"
+    fast, plain, verdict = gg.compile(loss, backend=backend), gg.higher_order()(loss), "right"
     with showing(program):
         if "Taylor" not in fast.explain(*program.arguments(5, seed)):
             return "kept"
@@ -145,6 +145,11 @@ def rewritten(seed):
                 assert found < 30 * error(run(plain, rows, 1e-15), want), f"{rows} rows: {found}"
                 verdict = "ill-conditioned"
     return verdict
+
+
+def inductor(seed):
+    """Both kinds of compiled loss, on the back end that a GPU gets."""
+    return (rewritten if seed % 2 else compiled)(seed, "inductor")
 
 
 def is_slope(got, curve):
@@ -294,7 +299,7 @@ def check(seed):
     return "quiet, and found a cut"
 
 
-JUDGES = {judge.__name__: judge for judge in (compiled, rewritten, taylor, pointwise, check)}
+JUDGES = {judge.__name__: judge for judge in (compiled, rewritten, inductor, taylor, pointwise, check)}
 
 
 def verdict(judge, seed):
@@ -302,6 +307,7 @@ def verdict(judge, seed):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "gradgrad could not make native code")
+        warnings.filterwarnings("error", "gradgrad could not compile with Inductor")
         return JUDGES[judge](seed)
 
 

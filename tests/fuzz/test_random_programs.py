@@ -1,5 +1,7 @@
 """Seeded random programs: a few on every commit, and over 10,000 in the sweep."""
 
+import shutil
+
 import pytest
 
 from tests.fuzz.judges import verdict
@@ -29,3 +31,11 @@ def test_a_few(judge):
 )
 def test_many(judge, first):
     assert_mostly_judged(judge, range(first, first + BATCH))
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_many_through_inductor(first):
+    """Each program takes Inductor about 15 seconds, so there are fewer."""
+    assert_mostly_judged("inductor", range(first, first + 10))

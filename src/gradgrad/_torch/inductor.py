@@ -17,6 +17,22 @@ from gradgrad._torch.isolation import untraced
 
 Run = Callable[[Sequence[Tensor], tuple[int, ...]], Sequence[Tensor]]
 
+_OPTIONS = {
+    "triton.cudagraphs": False,
+    # PyTorch's own random kernels give the same draws as the other back ends.
+    "fallback_random": True,
+    # A pattern matches a call whatever keywords it has, and its replacement leaves them out. So
+    # `add(a @ b, c, alpha=k)` becomes `addmm(c, a, b)`. Fusion does not depend on the patterns.
+    "pattern_matcher": False,
+    # This pass takes `x * 0` for 0, and so hides a NaN.
+    "joint_graph_constant_folding": False,
+}
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With `beta=0`, PyTorch does not read the bias, while Inductor may multiply its NaN by 0."""
+    return alpha * torch.mm(a, b) if isinstance(beta, int | float) and not beta else NotImplemented
+
 
 def compile_with_inductor(
     function: Run,
@@ -48,11 +64,10 @@ def compile_with_inductor(
                 torch.empty(shape, dtype=value.dtype, device=value.device)
                 for value, shape in zip(inputs, shapes(symbolic), strict=True)
             ]
-        module = make_fx(flat, tracing_mode="symbolic")(*symbolic, *examples)
-        # PyTorch's own random kernels give the same draws as the other back ends.
-        options = {"triton.cudagraphs": False, "fallback_random": True}
+        rules: Any = {torch.ops.aten.addmm.default: _addmm}
+        module = make_fx(flat, rules, tracing_mode="symbolic")(*symbolic, *examples)
         with tracing(TracingContext(mode)):
-            compiled: Any = compile_fx(module, [*symbolic, *examples], config_patches=options)
+            compiled: Any = compile_fx(module, [*symbolic, *examples], config_patches=_OPTIONS)
     assumed = env.produce_guards_expression(symbolic, ignore_static=False)
 
     def fits(sizes: tuple[int, ...]) -> bool:
