@@ -299,7 +299,9 @@ def check(seed):
     return "quiet, and found a cut"
 
 
-JUDGES = {judge.__name__: judge for judge in (compiled, rewritten, inductor, taylor, pointwise, check)}
+JUDGES = {
+    judge.__name__: judge for judge in (compiled, rewritten, inductor, taylor, pointwise, check)
+}
 
 
 def verdict(judge, seed):

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.optimizers import STEP_LABEL, fused_adam, has_step_hooks
+from gradgrad._torch.optimizers import LABELS, STEP_LABEL, fused_adam, has_step_hooks, is_profiling
 from gradgrad._torch.placeholders import pop_function_mode, push_function_mode
 
 _NEED_NO_MODE = ("torch.optim.", "gradgrad._optim.lbfgs", "gradgrad._optim.broyden")
@@ -70,7 +69,7 @@ def wrap_label_exit(original: Any) -> Any:
 
     def leave(label: Any, *error: Any) -> Any:
         try:
-            return original(label, *error)
+            return None if getattr(label, "is_skipped", False) else original(label, *error)
         finally:
             if label.name.startswith(STEP_LABEL):
                 _return()
@@ -93,7 +92,12 @@ def wrap_zero_grad(original: Any) -> Any:
 
 
 def wrap_label_enter(original: Any) -> Any:
+    """An optimizer's label costs as much as a small update, and only a profiler reads it."""
+
     def enter(label: Any) -> Any:
+        label.is_skipped = label.name.startswith(LABELS) and not is_profiling()
+        if label.is_skipped:
+            return label
         with without_function_modes():
             return original(label)
 
@@ -106,7 +110,6 @@ def wrap_adam(original: Any) -> Any:
     def adam(params: list[Any], grads: list[Any], *state: Any, **options: Any) -> Any:
         if _stepping.mode is None or not fused_adam(params, grads, state, options):
             return original(params, grads, *state, **options)
-        torch.autograd.graph.increment_version(params)
         return None
 
     return adam
