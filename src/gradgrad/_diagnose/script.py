@@ -156,7 +156,7 @@ class _Examination:
                 outcome = self._examine(run)
             place = backward.call.entry or backward.call.location
             self._verdicts[kind] = f"The backward pass at {place}: {outcome}"
-        self._steps_before = len(self.run.steps)
+        self._steps_before = len(self.run.ops)
 
     def _before_inner_pass(self, backward: BackwardPass) -> None:
         """A wrong `backward` here spoils the loss's value, and may not show in its gradient."""
@@ -182,7 +182,7 @@ class _Examination:
         ]
         self._notes += first_order_steps(run)
         if self.passes > 1:
-            fresh = set(run.steps[self._steps_before :])
+            fresh = set(run.ops[self._steps_before :])
             copies = [x for x in copies_trained(run) if run.kernels.writer(x) in fresh]
             self._copies += [(x, throwaway_copy(run, x)) for x in copies]
         try:
@@ -215,7 +215,7 @@ class _Examination:
                 for total, value in zip(totals, run.values_at(edge) or (), strict=False):
                     ledger.add(total, edge, value)
             faults = ledger.faults(totals[0], totals[1:], run.cuts, FINE)
-            unseen = {step.call for step in run.steps if step.opaque}
+            unseen = {step.call for step in run.ops if step.opaque}
             findings = blame(run, faults, lambda fault: fault.call not in unseen)
             self.findings += findings
         sentence = verdict(what, agrees=agrees, has_findings=bool(findings))

@@ -47,7 +47,7 @@ class Slopes:
         with WatchedRun(self._subject, wide=True, constants=self._constants) as run:
             run.forward()
             self._value = _value(run)
-            self.has_custom_functions = any(step.call.is_custom for step in run.steps)
+            self.has_custom_functions = any(op.call.is_custom for op in run.ops)
             found = run.backward()
             self._gradients = [
                 run.shadows.read(found[x]).to_dense() if x in found else None for x in self._weights
@@ -90,9 +90,9 @@ class Slopes:
                 raise Diverged
             sides.append(there)
             for (index, position), _ in moved.items() - untracked.items():
-                step = run.steps[index]
-                if step.untracked[position].call not in (step.call, run.places.start):
-                    cuts[step.call].append(step.untracked[position])
+                op = run.ops[index]
+                if op.untracked[position].call not in (op.call, run.places.start):
+                    cuts[op.call].append(op.untracked[position])
         return ledger.faults(here, sides, cuts, scale), run
 
     def _totals(
@@ -142,11 +142,11 @@ def has_foreign_derivatives(run: WatchedRun) -> bool:
     A fault there makes the loss itself wrong, and leaves its gradient true to that wrong loss.
     """
     doubtful = {
-        step.call
-        for step in run.steps[: run.forward_steps]
-        if step.order and (step.call.is_custom or is_mended(step.call.func))
+        op.call
+        for op in run.ops[: run.forward_ops]
+        if op.order and (op.call.is_custom or is_mended(op.call.func))
     }
-    return bool(doubtful - {step.call for step in run.moving if not step.order})
+    return bool(doubtful - {op.call for op in run.moving if not op.order})
 
 
 def _evaluate(run: WatchedRun, first_read: Callable[[int, Tensor], None]) -> dict[Edge, int]:

@@ -13,11 +13,11 @@ _REDUCTIONS = ("sum", "mean", "linalg_vector_norm", "norm", "max", "amax")
 
 def broadcasts(run: WatchedRun) -> Iterator[Finding]:
     calls = {found.call for found in run.calls.broadcasts}
-    steps = [step for step in run.steps if not step.order]
-    made = [step for step in steps if step.call in calls]
+    ops = [op for op in run.ops if not op.order]
+    made = [op for op in ops if op.call in calls]
     for found in run.calls.broadcasts:
-        own = [step for step in made if step.call is found.call]
-        if not run.used.isdisjoint(own) and _is_accident(found, own, steps, made):
+        own = [op for op in made if op.call is found.call]
+        if not run.used.isdisjoint(own) and _is_accident(found, own, ops, made):
             rows = found.rows
             yield wording.finding(
                 run,
@@ -33,31 +33,29 @@ def broadcasts(run: WatchedRun) -> Iterator[Finding]:
 
 
 def _is_accident(
-    found: Broadcast, own: list[KernelRun], steps: list[KernelRun], made: list[KernelRun]
+    found: Broadcast, own: list[KernelRun], ops: list[KernelRun], made: list[KernelRun]
 ) -> bool:
     # A tensor set against itself is a table of pairs.
     if found.column is found.vector and found.axis_added:
         return False
     square = (found.rows, found.rows)
-    is_square = lambda step: step.shape == square and "mm" not in step.name  # noqa: E731
-    table = downstream(steps, filter(is_square, own), is_square)
-    accidents = downstream(steps, filter(is_square, made), is_square)
-    readers = [step for step in steps if step not in table and not table.isdisjoint(step.parents)]
-    readers = [step for step in readers if not step.stopped]
+    is_square = lambda op: op.shape == square and "mm" not in op.name  # noqa: E731
+    table = downstream(ops, filter(is_square, own), is_square)
+    accidents = downstream(ops, filter(is_square, made), is_square)
+    readers = [op for op in ops if op not in table and not table.isdisjoint(op.parents)]
+    readers = [op for op in readers if not op.stopped]
     # A real table meets other tables, or operators that make sense only on one.
-    if any(
-        p.shape == square and p not in accidents for step in table - set(own) for p in step.parents
-    ):
+    if any(p.shape == square and p not in accidents for op in table - set(own) for p in op.parents):
         return False
-    if any(step.name not in _REDUCTIONS and "loss" not in step.name for step in readers):
+    if any(op.name not in _REDUCTIONS and "loss" not in op.name for op in readers):
         return False
     if found.axis_added is None:
         return True
     # The user added the axis, so only what reads as a mean error counts against it.
-    if any(step.name.rstrip("_") not in _ERROR_TERMS for step in table):
+    if any(op.name.rstrip("_") not in _ERROR_TERMS for op in table):
         return False
-    if any(step.shape for step in readers):
+    if any(op.shape for op in readers):
         return False
-    is_slope = any(step.order for step in upstream([found.column]))
-    is_slope_too = any(step.order for step in upstream([found.vector]))
+    is_slope = any(op.order for op in upstream([found.column]))
+    is_slope_too = any(op.order for op in upstream([found.vector]))
     return found.axis_added != found.call.location or is_slope != is_slope_too

@@ -17,8 +17,8 @@ def copies_trained(run: WatchedRun) -> list[Tensor]:
         if isinstance(x, nn.Parameter) and x not in run.kernels.outside:
             writer = run.kernels.writer(x)
             # In a whole program, each weight is at last made from others, by the optimizer.
-            through = None if run.can_repeat else lambda step: step.name in _COPYING
-            if not upstream([writer], through).isdisjoint(run.weight_steps - {writer}):
+            through = None if run.can_repeat else lambda op: op.name in _COPYING
+            if not upstream([writer], through).isdisjoint(run.weight_ops - {writer}):
                 found.append(x)
     return found
 

@@ -39,17 +39,13 @@ def failure(run: WatchedRun, error: RuntimeError) -> Finding:
     if fault.error is StaleGraphError:
         return _stale(run, diagnosis, here)
     if fault is graph_errors.NO_GRAPH:
-        before = upstream(run.writers(roots), lambda step: not step.stopped)
-        if dropped := next((s.dropped_by for s in run.steps if s in before and s.dropped_by), None):
+        before = upstream(run.writers(roots), lambda op: not op.stopped)
+        if dropped := next((s.dropped_by for s in run.ops if s in before and s.dropped_by), None):
             return missing_create_graph(run, dropped, "A later derivative of it raises an error.")
     if fault is graph_errors.ONCE:
-        for step in run.steps:
-            if (
-                step.order
-                and step.call.is_custom
-                and wording.is_once_differentiable(step.call.func)
-            ):
-                return wording.opaque_backward(run, step.call)
+        for op in run.ops:
+            if op.order and op.call.is_custom and wording.is_once_differentiable(op.call.func):
+                return wording.opaque_backward(run, op.call)
     in_call = fault in (graph_errors.NO_FORWARD_RULE, graph_errors.NO_BATCHING_RULE)
     if in_call and not failed and here.func:
         return _lacks_rule(run, here, diagnosis.cause)
@@ -92,8 +88,8 @@ def _refusal(run: WatchedRun, error: DerivativeError, here: UserCall) -> Finding
     if isinstance(error, RowsCoupledError | StaleGraphError):
         kind = "rows_coupled" if isinstance(error, RowsCoupledError) else "stale_graph"
     # The error may be raised after the line that it is about has run.
-    here = next((s.call for s in run.steps if str(error).startswith(f"{s.call.location} ")), here)
-    named = (s.call for s in run.steps if s.call.is_custom and s.call.name in str(error))
+    here = next((s.call for s in run.ops if str(error).startswith(f"{s.call.location} ")), here)
+    named = (s.call for s in run.ops if s.call.is_custom and s.call.name in str(error))
     return wording.finding(run, kind, next(named, here), str(error))
 
 
@@ -123,6 +119,6 @@ def _call_of(run: WatchedRun, operator: str) -> UserCall | None:
     name = operator.rpartition(":")[2].strip("_")
     stem = name.partition("_backward")[0]
     for matches in (lambda kernel: kernel.strip("_") == name, lambda kernel: stem in kernel):
-        if step := next((s for s in reversed(run.steps) if matches(s.name)), None):
-            return step.call
+        if op := next((s for s in reversed(run.ops) if matches(s.name)), None):
+            return op.call
     return None

@@ -23,15 +23,15 @@ def no_graph_at_all(run: WatchedRun) -> list[Finding]:
     older_graphs = {x.grad_fn for x in run.kernels.outside} - {None}
     if set(run.leaves) & set(run.weights) or older_graphs & set(nodes_below([run.loss.grad_fn])):
         return []
-    steps = [step for step in run.steps if step in run.used]
-    for step in steps:
-        if step.call.is_custom and step.order and not step.tracked and step in run.moving:
-            return [_constant_backward(run, step.call)]
-        if loses_graph(step):
-            cause = f"A derivative of {wording.subject_of(run, step.call)} comes without a graph."
-            lines = f"{cause} Autograd takes it for a constant.", wording.mend(step.call)
-            return [wording.finding(run, "wrong_derivative", step.call, *lines)]
-    cut = next((step.call for step in reversed(steps) if step.stopped), None)
+    ops = [op for op in run.ops if op in run.used]
+    for op in ops:
+        if op.call.is_custom and op.order and not op.tracked and op in run.moving:
+            return [_constant_backward(run, op.call)]
+        if loses_graph(op):
+            cause = f"A derivative of {wording.subject_of(run, op.call)} comes without a graph."
+            lines = f"{cause} Autograd takes it for a constant.", wording.mend(op.call)
+            return [wording.finding(run, "wrong_derivative", op.call, *lines)]
+    cut = next((op.call for op in reversed(ops) if op.stopped), None)
     reason = (
         "The graph is cut on this line. Take the weights' part of the loss out of `no_grad`, and "
         "remove its `.detach()` or `detach=True`."
@@ -44,12 +44,12 @@ def no_graph_at_all(run: WatchedRun) -> list[Finding]:
     return [wording.finding(run, "inert_term", call, cause, reason)]
 
 
-def loses_graph(step: KernelRun) -> bool:
-    """Whether `step` goes on without a graph from a value that its own call made with one."""
-    made = (parent for parent in step.parents if parent.call is step.call)
+def loses_graph(op: KernelRun) -> bool:
+    """Whether `op` goes on without a graph from a value that its own call made with one."""
+    made = (parent for parent in op.parents if parent.call is op.call)
     return (
-        not (step.tracked or step.dropped_by or step.call.is_custom)
-        and passes_change(step)
+        not (op.tracked or op.dropped_by or op.call.is_custom)
+        and passes_change(op)
         and any(parent.tracked and passes_change(parent) for parent in made)
     )
 
@@ -64,23 +64,19 @@ def reaches_loss_as_a_term(run: WatchedRun, starts: list[KernelRun], by: list[Te
     stepped = run.moving.intersection(run.writers(by))
     found = set(starts)
 
-    def carries(step: KernelRun) -> bool:
-        others = {parent for parent in step.parents if parent not in found}
-        name = step.name.rstrip("_")
-        if step.order or not passes_change(step):
-            return passes_change(step)
+    def carries(op: KernelRun) -> bool:
+        others = {parent for parent in op.parents if parent not in found}
+        name = op.name.rstrip("_")
+        if op.order or not passes_change(op):
+            return passes_change(op)
         if others & layers or (name in ("add", "sub") and others & stepped):
             return False
-        is_factor = all(
-            p in step.untracked and set(p.shape) <= {1} for p in set(step.parents) - others
-        )
-        return not (
-            name in ("mul", "div") and is_factor and step.tracked and others - run.weight_steps
-        )
+        is_factor = all(p in op.untracked and set(p.shape) <= {1} for p in set(op.parents) - others)
+        return not (name in ("mul", "div") and is_factor and op.tracked and others - run.weight_ops)
 
-    for step in run.steps:
-        if not found.isdisjoint(step.parents) and carries(step):
-            found.add(step)
+    for op in run.ops:
+        if not found.isdisjoint(op.parents) and carries(op):
+            found.add(op)
     return run.kernels.writer(run.loss) in found
 
 
@@ -97,26 +93,26 @@ def missing_create_graph(run: WatchedRun, call: UserCall, effect: str) -> Findin
 
 
 def _dropped(run: WatchedRun) -> dict[UserCall, list[KernelRun]]:
-    """The steps that lost their graph unasked, by the call that lost it."""
+    """The ops that lost their graph unasked, by the call that lost it."""
     dropped: dict[UserCall, list[KernelRun]] = {}
-    for step in run.steps:
-        if step.dropped_by is not None:
-            dropped.setdefault(step.dropped_by, []).append(step)
+    for op in run.ops:
+        if op.dropped_by is not None:
+            dropped.setdefault(op.dropped_by, []).append(op)
     return dropped
 
 
 def _inert_terms(run: WatchedRun) -> Iterator[Finding]:
-    trained = set(run.writers(run.leaves)) & run.weight_steps
-    for call, steps in _dropped(run).items():
+    trained = set(run.writers(run.leaves)) & run.weight_ops
+    for call, ops in _dropped(run).items():
         rewrapped = call.name not in ("grad", "backward")
         if not rewrapped:
-            weights = upstream(steps, passes_change) & run.weight_steps
+            weights = upstream(ops, passes_change) & run.weight_ops
             # Slopes of a formula, or of a teacher that this loss does not train, are data.
-            if not weights or (trained and weights.isdisjoint(trained) and _is_target(run, steps)):
+            if not weights or (trained and weights.isdisjoint(trained) and _is_target(run, ops)):
                 continue
         by = [x for taken in run.calls.derivatives if taken.call is call for x in taken.inputs]
-        if not (rewrapped and _cuts_a_slope(run, call, steps)) and not reaches_loss_as_a_term(
-            run, steps, by
+        if not (rewrapped and _cuts_a_slope(run, call, ops)) and not reaches_loss_as_a_term(
+            run, ops, by
         ):
             continue
         if rewrapped:
@@ -129,28 +125,28 @@ def _inert_terms(run: WatchedRun) -> Iterator[Finding]:
             yield missing_create_graph(run, call, effect)
 
 
-def _cuts_a_slope(run: WatchedRun, call: UserCall, steps: list[KernelRun]) -> bool:
-    """Whether `steps` lie between a weight and the loss, or inside a derivative in the loss."""
+def _cuts_a_slope(run: WatchedRun, call: UserCall, ops: list[KernelRun]) -> bool:
+    """Whether `ops` lie between a weight and the loss, or inside a derivative in the loss."""
     sources = upstream(run.calls.rewrapped.get(call, ()), passes_change)
-    of_weights = not sources.isdisjoint(run.weight_steps) and not run.used.isdisjoint(steps)
-    return of_weights or not differentiated(run, sources).isdisjoint(steps)
+    of_weights = not sources.isdisjoint(run.weight_ops) and not run.used.isdisjoint(ops)
+    return of_weights or not differentiated(run, sources).isdisjoint(ops)
 
 
-def _is_target(run: WatchedRun, steps: list[KernelRun]) -> bool:
-    """Whether `steps` are still unreduced when they first meet something with a graph."""
-    after = downstream(run.steps, steps)
-    meeting = next((step for step in run.steps if step.tracked and step in after), None)
+def _is_target(run: WatchedRun, ops: list[KernelRun]) -> bool:
+    """Whether `ops` are still unreduced when they first meet something with a graph."""
+    after = downstream(run.ops, ops)
+    meeting = next((op for op in run.ops if op.tracked and op in after), None)
     return meeting is not None and any(set(p.shape) - {1} for p in meeting.parents if p in after)
 
 
 def _opaque_backwards(run: WatchedRun) -> Iterator[Finding]:
     """Backwards that leave autograd, and whose results the loss goes on to differentiate."""
-    for step in run.steps:
-        call = step.call
-        if not (step.order and call.is_custom) or step.dropped_by or step not in run.used:
+    for op in run.ops:
+        call = op.call
+        if not (op.order and call.is_custom) or op.dropped_by or op not in run.used:
             continue
-        through_numpy = step.name == "import" and step.shape and wording.leaves_autograd(call.func)
-        if step in run.moving and (through_numpy or wording.is_once_differentiable(call.func)):
+        through_numpy = op.name == "import" and op.shape and wording.leaves_autograd(call.func)
+        if op in run.moving and (through_numpy or wording.is_once_differentiable(call.func)):
             yield wording.opaque_backward(run, call)
 
 
@@ -167,12 +163,12 @@ def _constant_backward(run: WatchedRun, call: UserCall) -> Finding:
 def first_order_steps(run: WatchedRun) -> list[str]:
     """Notes on inner steps whose gradient has no graph, as in first-order MAML."""
     notes = []
-    for call, steps in _dropped(run).items():
+    for call, ops in _dropped(run).items():
         by = [x for taken in run.calls.derivatives if taken.call is call for x in taken.inputs]
         is_of_weights = not run.moving.isdisjoint(run.writers(by))
         # `run.used` ends at a `detach`, so a gradient that the user detached is not in it.
-        is_used = any(step in run.used for step in steps)
-        if is_of_weights and is_used and _steps_weights(run, steps, by):
+        is_used = any(op in run.used for op in ops)
+        if is_of_weights and is_used and _steps_weights(run, ops, by):
             notes.append(
                 f"The gradient at {call.location} is taken without `create_graph=True`, and then "
                 "steps the weights. So the loss is trained to first order: its gradient lacks the "
@@ -181,7 +177,7 @@ def first_order_steps(run: WatchedRun) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _steps_weights(run: WatchedRun, steps: list[KernelRun], by: list[Tensor]) -> bool:
-    after, stepped = downstream(run.steps, steps), set(run.writers(by))
-    updates = (step for step in after & run.used if step.name.rstrip("_") in _UPDATES)
-    return any(not stepped.isdisjoint(step.parents) for step in updates)
+def _steps_weights(run: WatchedRun, ops: list[KernelRun], by: list[Tensor]) -> bool:
+    after, stepped = downstream(run.ops, ops), set(run.writers(by))
+    updates = (op for op in after & run.used if op.name.rstrip("_") in _UPDATES)
+    return any(not stepped.isdisjoint(op.parents) for op in updates)

@@ -53,29 +53,29 @@ def non_finite(subject: Subject) -> Finding:
 
 
 def first_non_finite(run: WatchedRun, gradients: dict[Tensor, Tensor]) -> Finding:
-    """For a run whose steps have noted their NaNs and infinities."""
+    """For a run whose ops have noted their NaNs and infinities."""
     in_loss = not all_finite([run.loss])
     spoilt = [run.loss] if in_loss else [g for g in gradients.values() if not all_finite([g])]
     trail = upstream(run.writers(spoilt), _is_bad)
     result = "The loss" if in_loss else "The gradient"
-    bad = [step for step in run.steps if step in trail and _is_bad(step)]
+    bad = [op for op in run.ops if op in trail and _is_bad(op)]
     # An infinity that was asked for, as in a mask, comes before any fault.
-    made = [step for step in bad if _spoils(step)]
+    made = [op for op in bad if _spoils(op)]
     if not made:
         cause = f"{result} is not finite, and no operator in it made it so."
         return wording.finding(run, "non_finite", run.places.start, cause, "Check its data.")
-    step = made[0]
-    call, value = step.call, "NaN" if step.nan else "infinity"
+    op = made[0]
+    call, value = op.call, "NaN" if op.nan else "infinity"
     subject_of = wording.subject_of(run, call)
-    if any(parent.name == "input" and _is_bad(parent) for parent in step.parents):
+    if any(parent.name == "input" and _is_bad(parent) for parent in op.parents):
         cause = f"{result} is not finite. A tensor that {subject_of} reads holds {value} already."
         cure = "Look at the data and the weights:\n    assert x.isfinite().all()"
         return wording.finding(run, "non_finite", call, cause, cure)
-    part = f"its derivative of order {step.order}" if step.order else "its value (order 0)"
-    if call.in_forward_mode and not step.order:
+    part = f"its derivative of order {op.order}" if op.order else "its value (order 0)"
+    if call.in_forward_mode and not op.order:
         part = "its value or its forward-mode derivative"
     cause = f"{result} is not finite. The first {value} comes from {subject_of}, in {part}."
-    if branch := _discarding_where(run, step):
+    if branch := _discarding_where(run, op):
         cause += (
             f" `where` at {branch.call.location} drops that branch's value, not its derivative."
         )
@@ -85,24 +85,24 @@ def first_non_finite(run: WatchedRun, gradients: dict[Tensor, Tensor]) -> Findin
     )
 
 
-def _is_bad(step: KernelRun) -> bool:
-    return step.nan or step.infinite
+def _is_bad(op: KernelRun) -> bool:
+    return op.nan or op.infinite
 
 
-def _spoils(step: KernelRun) -> bool:
-    if step.nan:
+def _spoils(op: KernelRun) -> bool:
+    if op.nan:
         return True
-    asked = step.name.rstrip("_") in ("masked_fill", "fill", "where", "constant_pad_nd")
-    return bool(step.parents) and not asked and not any(map(_is_bad, step.parents))
+    asked = op.name.rstrip("_") in ("masked_fill", "fill", "where", "constant_pad_nd")
+    return bool(op.parents) and not asked and not any(map(_is_bad, op.parents))
 
 
 def _discarding_where(run: WatchedRun, origin: KernelRun) -> KernelRun | None:
     """A `where` that hides a bad value of the call that `origin` belongs to."""
-    spoilt = {step for step in run.steps if step.call is origin.call and not step.order}
-    for step in run.steps:
-        if not step.order and any(parent in spoilt for parent in step.parents):
-            if step.name == "where" and not _is_bad(step):
-                return step
-            if _is_bad(step):
-                spoilt.add(step)
+    spoilt = {op for op in run.ops if op.call is origin.call and not op.order}
+    for op in run.ops:
+        if not op.order and any(parent in spoilt for parent in op.parents):
+            if op.name == "where" and not _is_bad(op):
+                return op
+            if _is_bad(op):
+                spoilt.add(op)
     return None

@@ -18,7 +18,7 @@ _JOINS = ("index", "index_add", "index_select", "scatter_add", "scatter_reduce",
 
 
 def coupled_rows(run: WatchedRun) -> Iterator[Finding]:
-    if not any(map(_is_statistic, run.steps)):
+    if not any(map(_is_statistic, run.ops)):
         return
     for taken in run.calls.derivatives:
         if taken.internal or taken.operator or len(taken.summands) != 1:
@@ -27,12 +27,12 @@ def coupled_rows(run: WatchedRun) -> Iterator[Finding]:
         for x, result in zip(taken.inputs, taken.results, strict=False):
             if result is None or not result.requires_grad or not _has_same_rows(y, x, run):
                 continue
-            between = downstream(run.steps, run.writers([x]))
+            between = downstream(run.ops, run.writers([x]))
             between &= upstream(run.writers([y]), passes_change)
-            steps = [step for step in run.steps if step in between and not step.order]
-            if any(step.name.rstrip("_") in _JOINS or _is_pairwise(step, len(x)) for step in steps):
+            ops = [op for op in run.ops if op in between and not op.order]
+            if any(op.name.rstrip("_") in _JOINS or _is_pairwise(op, len(x)) for op in ops):
                 continue
-            suspects = [step.call for step in steps if _is_statistic(step)]
+            suspects = [op.call for op in ops if _is_statistic(op)]
             if not suspects or not reaches_loss_as_a_term(run, run.writers([result]), [x]):
                 continue
             if (call := _mixer(run, y, x)) and call in suspects:
@@ -50,12 +50,12 @@ def coupled_rows(run: WatchedRun) -> Iterator[Finding]:
                 )
 
 
-def _is_statistic(step: KernelRun) -> bool:
-    return step.name in _STATISTICS or "batch_norm" in step.name
+def _is_statistic(op: KernelRun) -> bool:
+    return op.name in _STATISTICS or "batch_norm" in op.name
 
 
-def _is_pairwise(step: KernelRun, rows: int) -> bool:
-    return len(step.shape) > 2 and step.shape[:2] == (rows, rows)
+def _is_pairwise(op: KernelRun, rows: int) -> bool:
+    return len(op.shape) > 2 and op.shape[:2] == (rows, rows)
 
 
 def _has_same_rows(y: Tensor, x: Tensor, run: WatchedRun) -> bool:

@@ -29,9 +29,9 @@ _MOST_PASSES = 4
 
 def forward_passes(run: WatchedRun) -> int:
     """How many of the loss's forward-mode passes to examine."""
-    steps = [step for step in run.steps[: run.forward_steps] if step.call.in_forward_mode]
+    ops = [op for op in run.ops[: run.forward_ops] if op.call.in_forward_mode]
     # `no_grad` stops no tangent, so the values that it holds are no constants to forward mode.
-    if any(step.stopped and step.name != "detach" for step in steps):
+    if any(op.stopped and op.name != "detach" for op in ops):
         return 0
     return min(_MOST_PASSES, sum(d.call.name == "unpack_dual" for d in run.calls.derivatives))
 
@@ -51,7 +51,7 @@ class _ForwardPass:
     """Moves the primals of one pass, and notes primal and tangent at its end, or `everywhere`."""
 
     def __init__(self, run: WatchedRun, index: int, distance: float, everywhere: bool) -> None:
-        self.steps: list[KernelRun] = []
+        self.ops: list[KernelRun] = []
         # The last axis holds a primal and its tangent, so that `vmap` lays both out alike.
         self.pairs: list[Tensor] = []
         self._run, self._index, self._distance, self._everywhere = run, index, distance, everywhere
@@ -83,14 +83,14 @@ class _ForwardPass:
             tangent = torch.zeros_like(primal) if tangent is None else tangent
             pair = unwrapped(torch.stack([primal, tangent], -1))
             with self._run.kernels.paused():
-                self.steps.append(self._run.kernels.writer(tensor))
+                self.ops.append(self._run.kernels.writer(tensor))
                 self.pairs.append(self._run.shadows.read(pair).detach())
 
 
 def _first_wrong(
     subject: Subject, index: int, *, everywhere: bool
 ) -> tuple[WatchedRun, KernelRun] | None:
-    """The step that makes the first wrong tangent of a pass, with its evaluation."""
+    """The op that makes the first wrong tangent of a pass, with its evaluation."""
     constants = Constants()
 
     def observe(distance: float) -> tuple[WatchedRun, _ForwardPass]:
@@ -111,8 +111,8 @@ def _first_wrong(
     if not any(entries.any() for entries in fine):
         return None
     # Rounding misleads the fine step, and kinks the coarse one, but not both at one entry.
-    verdicts = zip(here.steps, fine, wrong_entries(COARSE), strict=True)
-    return next(((run, step) for step, one, other in verdicts if (one & other).any()), None)
+    verdicts = zip(here.ops, fine, wrong_entries(COARSE), strict=True)
+    return next(((run, op) for op, one, other in verdicts if (one & other).any()), None)
 
 
 def _wrong(here: Tensor, *sides: Tensor, scale: Scale) -> Tensor:
@@ -126,12 +126,12 @@ def _wrong(here: Tensor, *sides: Tensor, scale: Scale) -> Tensor:
     return (error > allowed) & ((left - right).abs() <= scale.unevenness * error)
 
 
-def _finding(run: WatchedRun, step: KernelRun) -> Finding:
-    call = step.call
+def _finding(run: WatchedRun, op: KernelRun) -> Finding:
+    call = op.call
     # An outer pass sees nothing of what happens inside an inner one.
     inner = [d.results[0] for d in run.calls.derivatives if d.call.name == "unpack_dual"]
-    if not (before := upstream([step])).isdisjoint(run.writers(inner)):
-        call = _doubtful([s.call for s in run.steps if s in before]) or call
+    if not (before := upstream([op])).isdisjoint(run.writers(inner)):
+        call = _doubtful([s.call for s in run.ops if s in before]) or call
     cause = (
         f"A forward-mode derivative through {wording.subject_of(run, call)} disagrees with finite "
         "differences, so the loss itself has the wrong value."

@@ -32,7 +32,7 @@ _AS_NUMBER = (
 def trips(run: WatchedRun) -> Iterator[Finding]:
     for export in {e.call.location: e for e in run.calls.exports}.values():
         sources = upstream([export.source], lambda s: s.name == "detach" or passes_change(s))
-        of_weights = not sources.isdisjoint(run.weight_steps)
+        of_weights = not sources.isdisjoint(run.weight_ops)
         needed = (run.used if of_weights else set()) | differentiated(run, sources)
         if not needed:
             continue
@@ -48,13 +48,13 @@ def trips(run: WatchedRun) -> Iterator[Finding]:
 
 
 def differentiated(run: WatchedRun, sources: set[KernelRun]) -> set[KernelRun]:
-    """The steps behind each output that the loss differentiates by one of `sources`."""
+    """The ops behind each output that the loss differentiates by one of `sources`."""
     outputs = [y for by, ys in run.calls.functions if not sources.isdisjoint(by) for y in ys]
     return upstream(run.writers(outputs), passes_change)
 
 
 def _array_returns(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
-    places = [i for i, (step, _) in enumerate(run.kernels.imports) if step in needed]
+    places = [i for i, (op, _) in enumerate(run.kernels.imports) if op in needed]
 
     def imports(again: WatchedRun) -> list[Tensor]:
         return [x for i, (_, x) in enumerate(again.kernels.imports) if i in places]
@@ -96,9 +96,8 @@ def _changes(
 def _seems_to_return(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
     """For a program that cannot run again: whether a value like the export's comes back."""
     if export.is_number:
-        return any(step.call in export.readers for step in needed)
-    imports = (step for step, _ in run.kernels.imports if step in needed)
+        return any(op.call in export.readers for op in needed)
+    imports = (op for op, _ in run.kernels.imports if op in needed)
     return any(
-        step.call in export.readers or step.call.location == export.call.location
-        for step in imports
+        op.call in export.readers or op.call.location == export.call.location for op in imports
     )

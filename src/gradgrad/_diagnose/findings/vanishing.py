@@ -57,11 +57,11 @@ def _finding(run: WatchedRun, index: int, position: int) -> Finding | None:
         return None
     earlier = [other for other in derivatives[:index] if not other.internal]
     if taken.operator in _HIGHER_OPERATORS:
-        own = run.steps[earlier[-1].end if earlier else 0 : taken.end]
+        own = run.ops[earlier[-1].end if earlier else 0 : taken.end]
         sources = upstream(own, passes_change)
     else:
         sources = upstream(run.writers(taken.outputs), passes_change)
-    if sources.isdisjoint(run.weight_steps):
+    if sources.isdisjoint(run.weight_ops):
         return None
     if taken.inputs and _is_apart(run, taken):
         return wording.finding(
@@ -84,13 +84,13 @@ def _is_apart(run: WatchedRun, taken: InnerDerivative) -> bool:
     results = run.writers(taken.results)
     return (
         bool(results)
-        and all(not step.order and not step.parents for step in results)
+        and all(not op.order and not op.parents for op in results)
         and any(x.grad_fn is not None for x in taken.inputs)
     )
 
 
 def _flat_model(run: WatchedRun, taken: InnerDerivative, sources: set[KernelRun]) -> Finding:
-    calls = (step.call for step in run.steps if step in sources)
+    calls = (op.call for op in run.ops if op in sources)
     kink = next((call for call in calls if call.name in _PIECEWISE_LINEAR), None)
     why = (
         f"With {wording.subject_of(run, kink)}, at {kink.location}, the model is piecewise linear."

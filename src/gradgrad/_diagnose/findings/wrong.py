@@ -85,7 +85,7 @@ def _traced(slopes: Slopes, seed: int, *, only_taken: bool = False) -> list[Find
 
 def _at_scale(slopes: Slopes, seed: int, scale: Scale, only_taken: bool) -> list[Finding]:
     faults, run = slopes.faults(seed, scale)
-    taken = {(step.call, step.order) for step in run.steps[: run.forward_steps]}
+    taken = {(op.call, op.order) for op in run.ops[: run.forward_ops]}
 
     def counts(fault: WrongNode) -> bool:
         return (not only_taken or (fault.call, fault.order) in taken) and _is_trusted(fault, scale)
@@ -97,11 +97,11 @@ def blame(
     run: WatchedRun, faults: list[WrongNode], counts: Callable[[WrongNode], bool]
 ) -> list[Finding]:
     """A finding for each fault that `counts`, at the call where it began."""
-    computing = {step.call for step in run.steps if not step.order}
+    computing = {op.call for op in run.ops if not op.order}
     faults = [fault for fault in faults if fault.call in computing or not _only_reroutes(fault)]
     found = list(filter(counts, filter(None, (_cause(run, fault) for fault in faults))))
     # The first call at fault comes first.
-    first = {step.call: i for i, step in reversed(list(enumerate(run.steps)))}
+    first = {op.call: i for i, op in reversed(list(enumerate(run.ops)))}
     found.sort(key=lambda fault: first.get(fault.call, 0))
     return [_finding(run, fault) for fault in found]
 
@@ -125,11 +125,11 @@ def _cause(run: WatchedRun, fault: WrongNode) -> WrongNode | None:
         return None
     if not fault.cut:
         return fault
-    before = upstream(fault.cut, lambda step: not (step.tracked or step.stopped))
-    for step in run.steps:
-        in_backward = step.call.is_custom and step.order and not step.tracked
-        if step in before and (in_backward or loses_graph(step)):
-            return fault._replace(call=step.call, order=step.order + 1)
+    before = upstream(fault.cut, lambda op: not (op.tracked or op.stopped))
+    for op in run.ops:
+        in_backward = op.call.is_custom and op.order and not op.tracked
+        if op in before and (in_backward or loses_graph(op)):
+            return fault._replace(call=op.call, order=op.order + 1)
     return None
 
 
@@ -190,7 +190,7 @@ def inner_passes(run: WatchedRun) -> list[int]:
     """
     known: set[type] = set()
     numbers = []
-    if any(step.order and step.call.is_custom for step in run.steps[: run.forward_steps]):
+    if any(op.order and op.call.is_custom for op in run.ops[: run.forward_ops]):
         for number, backward in enumerate(run.passes[: run.subject.ends_at][:MOST_INNER_PASSES]):
             if fresh := new_functions(backward, known):
                 known |= fresh

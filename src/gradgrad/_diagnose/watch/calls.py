@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradgrad._autodiff.boundary import run_operator
 from gradgrad._autodiff.examined import EVALUATED
 from gradgrad._diagnose.watch import likeness
+from gradgrad._diagnose.watch.kernels import KernelWatcher
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
 from gradgrad._diagnose.watch.record import (
     BackwardPass,
@@ -21,7 +22,6 @@ from gradgrad._diagnose.watch.record import (
     KernelRun,
     UserCall,
 )
-from gradgrad._diagnose.watch.steps import KernelWatcher
 from gradgrad._effects.calls import DIFFERENTIATES, detached_by, name_of
 from gradgrad._effects.undo import Undo
 from gradgrad._ir.location import Location, is_user_file, running_frames
@@ -44,7 +44,7 @@ _MARK = 2.0**-30
 
 
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, steps: KernelWatcher, places: Places, undo: Undo) -> None:
+    def __init__(self, kernels: KernelWatcher, places: Places, undo: Undo) -> None:
         super().__init__()
         self.perturbed: Location | None = None
         self.on_new_leaf: Callable[[Tensor], None] | None = None
@@ -59,7 +59,7 @@ class CallWatcher(TorchFunctionMode):
         self.exports: list[Export] = []
         self.broadcasts: list[Broadcast] = []
 
-        self._steps, self._places, self._undo = steps, places, undo
+        self._kernels, self._places, self._undo = kernels, places, undo
         # `torch.autograd.functional` turns gradients on for itself, whatever the user asked for.
         self._users_grad_mode = True
         self._summands = WeakIdKeyDictionary()
@@ -68,17 +68,17 @@ class CallWatcher(TorchFunctionMode):
 
     def sleep(self) -> None:
         """For a whole program: let it prepare unwatched, until it begins to build a graph."""
-        self._is_live = self._steps.asleep = True
-        self._steps.on_import = self._note_likeness
+        self._is_live = self._kernels.asleep = True
+        self._kernels.on_import = self._note_likeness
 
     def forget(self) -> None:
         for table in (self.functions, self.derivatives, self.exports, self.broadcasts):
             table.clear()
-        self._steps.imports.clear()
+        self._kernels.imports.clear()
 
     def operator_returned(self, name: str, result: Any) -> None:
         if name == EVALUATED:
-            with self._steps.paused():
+            with self._kernels.paused():
                 self._note_function(*map(tensors_in, result))
         elif name not in _NO_DERIVATIVES and not in_custom_forward():
             last = self.derivatives[-1] if self.derivatives else None
@@ -93,27 +93,27 @@ class CallWatcher(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, steps = kwargs or {}, self._steps
+        kwargs, kernels = kwargs or {}, self._kernels
         name = _name(func)
         inputs = tensors_in((args, kwargs))
-        if steps.asleep:
-            with steps.paused():
+        if kernels.asleep:
+            with kernels.paused():
                 is_idle = not any(x.requires_grad for x in inputs)
             if is_idle or not torch.is_grad_enabled():
                 return func(*args, **kwargs)
-            steps.asleep = False
+            kernels.asleep = False
         call = self._places.call(name, func)
-        with steps.paused():
+        with kernels.paused():
             for x in inputs:
                 if torch.nn.parameter.is_lazy(x):
                     if self._is_live:
                         continue
                     raise ValueError("check met a lazy module. Call the model once, then check it.")
-                steps.meet(unwrapped(x), call)
+                kernels.meet(unwrapped(x), call)
             if kwargs.get("generator") is not None:
                 self._undo.generator(kwargs["generator"])
-        outer = steps.call, steps.dropping, steps.stopping
-        steps.call = call
+        outer = kernels.call, kernels.dropping, kernels.stopping
+        kernels.call = call
         try:
             if in_custom_forward():
                 return func(*args, **kwargs)
@@ -121,8 +121,8 @@ class CallWatcher(TorchFunctionMode):
                 return self._differentiate(call, args, kwargs)
             return self._evaluate(call, args, kwargs, inputs)
         finally:
-            steps.makers.claim((call, 0))
-            steps.call, steps.dropping, steps.stopping = outer
+            kernels.makers.claim((call, 0))
+            kernels.call, kernels.dropping, kernels.stopping = outer
 
     def _differentiate(self, call: UserCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outputs, internal = tensors_in(args[0]), _made_by_operator()
@@ -130,14 +130,14 @@ class CallWatcher(TorchFunctionMode):
         inputs = tensors_in(kwargs.get("inputs") if deposits else args[1:2])
         if self.on_pass and outputs and not self._is_nested():
             self._report_pass(call, outputs, inputs, kwargs)
-        with self._steps.paused():
+        with self._kernels.paused():
             self._note_function(inputs, outputs)
         derivative = InnerDerivative(call, outputs, inputs, internal=internal)
         derivative.summands = [self._summands.get(y, y) for y in outputs]
         self.derivatives.append(derivative)
         if not kwargs.get("create_graph"):
             meant = internal or not (torch.is_grad_enabled() and self._users_grad_mode)
-            self._steps.stopping, self._steps.dropping = meant, None if meant else call
+            self._kernels.stopping, self._kernels.dropping = meant, None if meant else call
         gradients = call.func(*args, **kwargs)
         self.derivatives[:] = [other for other in self.derivatives if other is not derivative]
         self._finish(derivative, list(gradients) if isinstance(gradients, tuple) else [])
@@ -161,7 +161,7 @@ class CallWatcher(TorchFunctionMode):
         )
         is_final = not kwargs.get("create_graph")
         deposits = is_final and call.func is not torch.autograd.grad
-        with self._steps.paused():
+        with self._kernels.paused():
             # What PyTorch would refuse is left for it to refuse.
             fits = len(seeds) == len(roots) and all(
                 y.requires_grad
@@ -177,21 +177,21 @@ class CallWatcher(TorchFunctionMode):
             self.on_pass(
                 BackwardPass(call, roots, seeds, deposits, deposits or (is_final and by_weights))
             )
-            self._steps.call = call
+            self._kernels.call = call
 
     def _note_function(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if inputs:
-            self.functions.append((list(map(self._steps.writer, inputs)), outputs))
+            self.functions.append((list(map(self._kernels.writer, inputs)), outputs))
 
     def _export(self, call: UserCall, x: Tensor) -> Tensor:
         """Note that `x` leaves PyTorch, and give what is to leave in its place."""
-        export = Export(call, self._steps.writer(x), is_number=call.func in _NUMBERS)
+        export = Export(call, self._kernels.writer(x), is_number=call.func in _NUMBERS)
         self.exports.append(export)
-        with self._steps.paused():
+        with self._kernels.paused():
             if self._is_live and has_memory(unwrapped(x)):
-                if self._steps.on_weight and x.requires_grad and x.is_leaf:
+                if self._kernels.on_weight and x.requires_grad and x.is_leaf:
                     # A weight that is only exported is read by no kernel, and would go unnoticed.
-                    self._steps.on_weight(x)
+                    self._kernels.on_weight(x)
                 if export.is_number:
                     # Far below rounding in float32, and enough to tell it from a round number.
                     x = x.double() * (1 + _MARK) + _MARK
@@ -201,19 +201,19 @@ class CallWatcher(TorchFunctionMode):
             )
 
     def _note_likeness(self, value: Any, call: UserCall) -> None:
-        with self._steps.paused():
+        with self._kernels.paused():
             for export in self.exports:
                 if export.images is not None and likeness.is_among(value, export.images):
                     export.readers.add(call)
 
     def _finish(self, derivative: InnerDerivative, results: list[Any]) -> None:
-        derivative.results, derivative.end = results, len(self._steps.steps)
+        derivative.results, derivative.end = results, len(self._kernels.ops)
         self.derivatives.append(derivative)
 
     def _evaluate(
         self, call: UserCall, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Any:
-        name, steps = call.name, self._steps
+        name, kernels = call.name, self._kernels
         if self._is_live and self.exports:
             for number in filter(lambda value: isinstance(value, float), (*args, *kwargs.values())):
                 self._note_likeness(number, call)
@@ -224,7 +224,7 @@ class CallWatcher(TorchFunctionMode):
             self.gradients_read[inputs[0]] = None
         elif name in _REWRAPS and (data := args[-1:]) and isinstance(data[0], list | tuple):
             if tracked := [x for x in tensors_in(data) if x.requires_grad]:
-                steps.dropping, self.rewrapped[call] = call, list(map(steps.writer, tracked))
+                kernels.dropping, self.rewrapped[call] = call, list(map(kernels.writer, tracked))
         elif name in _ARITHMETIC or name.endswith("_loss"):
             self._note_broadcast(call, inputs)
         becomes_leaf = name == "requires_grad" and not inputs[0].requires_grad
@@ -240,18 +240,18 @@ class CallWatcher(TorchFunctionMode):
         if not isinstance(result, Tensor) or not inputs or any(result is x for x in inputs):
             return result
         if name != "grad":
-            steps.adopt(unwrapped(result))
+            kernels.adopt(unwrapped(result))
         self._note_axes(call, kwargs, inputs[0], result)
         is_stop = _is_stop(name, args, kwargs, inputs[0], result)
         return self._stopped(call, result) if is_stop else result
 
     def _stopped(self, call: UserCall, result: Tensor) -> Tensor:
-        steps = self._steps
-        if steps.constants is None:
-            steps.stop(result, call)
+        kernels = self._kernels
+        if kernels.constants is None:
+            kernels.stop(result, call)
             return result
         # A constant needs memory of its own, since the tensor that it came from goes on moving.
-        steps.stopping = True
+        kernels.stopping = True
         with torch.no_grad():
             constant = result.clone()
         return (
@@ -276,7 +276,7 @@ class CallWatcher(TorchFunctionMode):
             return
         vector, column = sorted(inputs[:2], key=Tensor.dim)
         if vector.dim() == 1 and column.shape == (len(vector), 1) and len(vector) > 1:
-            sources = self._steps.writer(column), self._steps.writer(vector)
+            sources = self._kernels.writer(column), self._kernels.writer(vector)
             added = self._axis_added.get(column)
             self.broadcasts.append(Broadcast(call, len(vector), *sources, added))
 

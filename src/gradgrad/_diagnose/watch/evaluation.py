@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._autodiff.examined import examiner
 from gradgrad._diagnose.watch.calls import CallWatcher
+from gradgrad._diagnose.watch.kernels import KernelWatcher
 from gradgrad._diagnose.watch.places import Places
 from gradgrad._diagnose.watch.record import (
     BackwardPass,
@@ -23,7 +24,6 @@ from gradgrad._diagnose.watch.record import (
     upstream,
 )
 from gradgrad._diagnose.watch.shadow import Constants, Diverged, Shadows
-from gradgrad._diagnose.watch.steps import KernelWatcher
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._effects.generators import default_generators, python_generators
 from gradgrad._effects.undo import Undo
@@ -41,8 +41,8 @@ class WatchedRun:
     """Use as `with WatchedRun(subject) as run: run.forward()`. Leaving the block undoes it."""
 
     loss: Tensor
-    # How many of the steps computed the loss. The rest computed its gradient.
-    forward_steps: int
+    # How many of the ops computed the loss. The rest computed its gradient.
+    forward_ops: int
     can_repeat = True
 
     def __init__(
@@ -58,7 +58,7 @@ class WatchedRun:
         self.places = Places(subject.location)
         self.kernels = KernelWatcher(self.places, self._undo)
         self.calls = CallWatcher(self.kernels, self.places, self._undo)
-        self.steps = self.kernels.steps
+        self.ops = self.kernels.ops
         self.shadows = Shadows()
         if wide:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
@@ -104,7 +104,7 @@ class WatchedRun:
         own = [backward for backward in self.passes if backward.deposits]
         if self.subject.ends_at is None and own and _is_spent(output, own):
             return
-        self.loss, self.forward_steps = _loss_in(output), len(self.steps)
+        self.loss, self.forward_ops = _loss_in(output), len(self.ops)
         self.kernels.meet(self.loss, self.places.start)
 
     def _before_pass(self, backward: BackwardPass) -> None:
@@ -148,19 +148,19 @@ class WatchedRun:
         return [x for x in older if isinstance(x, nn.Parameter) or x not in points] or older
 
     @cached_property
-    def weight_steps(self) -> set[KernelRun]:
+    def weight_ops(self) -> set[KernelRun]:
         # Beside a model's parameters, a plain tensor that requires grad may as well be data.
         parameters = [x for x in self.weights if isinstance(x, nn.Parameter)]
         return set(map(self.kernels.writer, parameters or self.weights))
 
     @cached_property
     def moving(self) -> set[KernelRun]:
-        """The steps whose values change with the weights, deliberate constants aside."""
-        return downstream(self.steps, self.weight_steps)
+        """The ops whose values change with the weights, deliberate constants aside."""
+        return downstream(self.ops, self.weight_ops)
 
     @cached_property
     def used(self) -> set[KernelRun]:
-        """The steps whose values the loss is meant to change with."""
+        """The ops whose values the loss is meant to change with."""
         return upstream([self.kernels.writer(self.loss)], passes_change)
 
     def writers(self, tensors: list[Any]) -> list[KernelRun]:

@@ -52,7 +52,7 @@ class LiveRun(WatchedRun):
     def at(self, loss: Tensor, call: UserCall) -> "LiveRun":
         """The run so far, as the evaluation of `loss`."""
         run = copy.copy(self)
-        run.loss, run.forward_steps = loss, len(self.steps)
+        run.loss, run.forward_ops = loss, len(self.ops)
         self.places.start.location = call.location
         with self.kernels.paused():
             self._read(loss)

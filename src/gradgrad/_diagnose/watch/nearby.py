@@ -79,10 +79,10 @@ class Nearby(_Position):
         inputs: list[Tensor],
         written: list[Tensor],
         statistics: list[Tensor],
-        step: KernelRun,
+        op: KernelRun,
     ) -> Any:
         moving = {id(x) for x in inputs if self.moves(x)}
-        is_constant = step.stopped or step.dropped_by is not None or step.flat or not moving
+        is_constant = op.stopped or op.dropped_by is not None or op.flat or not moving
         worlds: list[Shadows] = (
             [self] if self.takes_gradient else [] if is_constant else [self, *self.sides]
         )
@@ -105,7 +105,7 @@ class Nearby(_Position):
                 break
         result = kernel(*args, **kwargs)
         if len(results) < len(worlds):
-            step.opaque, worlds = True, []
+            op.opaque, worlds = True, []
         for x in written:
             self._overwrite(x, [copy[id(x)] for copy in copies[: len(worlds)]])
         for world, wide in zip(worlds, results, strict=False):

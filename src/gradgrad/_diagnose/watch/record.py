@@ -1,4 +1,4 @@
-"""What an evaluation did, and how values flowed through it. A *step* is one `KernelRun`."""
+"""What an evaluation did, and how values flowed through it. An *op* is one `KernelRun`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -67,7 +67,7 @@ class InnerDerivative:
     internal: bool = False
     # The outputs before any `.sum()`.
     summands: list[Tensor] = field(default_factory=list)
-    # How many steps had run when it ended.
+    # How many ops had run when it ended.
     end: int = 0
 
 
@@ -108,34 +108,34 @@ class Broadcast:
     axis_added: Location | None
 
 
-def passes_change(step: KernelRun) -> bool:
-    """Whether a small change in a parent of `step` is meant to show in its value."""
-    return not (step.stopped or step.flat)
+def passes_change(op: KernelRun) -> bool:
+    """Whether a small change in a parent of `op` is meant to show in its value."""
+    return not (op.stopped or op.flat)
 
 
 def upstream(
     ends: Iterable[KernelRun], through: Callable[[KernelRun], bool] | None = None
 ) -> set[KernelRun]:
-    """`ends` and all that they were computed from, by way of steps that satisfy `through`."""
+    """`ends` and all that they were computed from, by way of ops that satisfy `through`."""
     found = set(ends)
     waiting = list(found)
     while waiting:
-        step = waiting.pop()
-        if through is None or through(step):
-            fresh = [parent for parent in step.parents if parent not in found]
+        op = waiting.pop()
+        if through is None or through(op):
+            fresh = [parent for parent in op.parents if parent not in found]
             found.update(fresh)
             waiting += fresh
     return found
 
 
 def downstream(
-    steps: Iterable[KernelRun],
+    ops: Iterable[KernelRun],
     starts: Iterable[KernelRun],
     through: Callable[[KernelRun], bool] = passes_change,
 ) -> set[KernelRun]:
-    """`starts` and all that was computed from them, by way of steps that satisfy `through`."""
+    """`starts` and all that was computed from them, by way of ops that satisfy `through`."""
     found = set(starts)
-    for step in steps:
-        if not found.isdisjoint(step.parents) and through(step):
-            found.add(step)
+    for op in ops:
+        if not found.isdisjoint(op.parents) and through(op):
+            found.add(op)
     return found

@@ -97,7 +97,7 @@ class Shadows:
         inputs: list[Tensor],
         written: list[Tensor],
         statistics: list[Tensor],
-        step: KernelRun,
+        op: KernelRun,
     ) -> Any:
         """`kernel(*args, **kwargs)`, whose results have shadows."""
         if not any(x.dtype in _WIDER for x in inputs) and kwargs.get("dtype") not in _WIDER:

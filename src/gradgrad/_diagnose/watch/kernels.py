@@ -39,7 +39,7 @@ class KernelWatcher(PlainDispatchMode):
         self.constants: Constants | None = None
         # Called with each tensor that requires grad, as a kernel reads it.
         self.on_read: Callable[[Tensor], None] | None = None
-        # Called with a step's index, and a place in its `untracked` with the tensor there.
+        # Called with an op's index, and a place in its `untracked` with the tensor there.
         self.on_untracked: Callable[[int, int, Tensor], None] | None = None
         # Called with each leaf that requires grad, before any kernel reads it.
         self.on_weight: Callable[[Tensor], None] | None = None
@@ -47,7 +47,7 @@ class KernelWatcher(PlainDispatchMode):
         self.on_import: Callable[[Tensor, UserCall], None] | None = None
         self.notes_non_finite = False
 
-        self.steps: list[KernelRun] = []
+        self.ops: list[KernelRun] = []
         # Tensors from before the evaluation that require grad, each with the first call to read it.
         self.outside: dict[Tensor, UserCall] = {}
         # What came in from NumPy or from Python's numbers.
@@ -83,18 +83,18 @@ class KernelWatcher(PlainDispatchMode):
             self._paused = before
 
     def writer(self, tensor: Tensor) -> KernelRun:
-        """The step that gave `tensor` its value."""
+        """The op that gave `tensor` its value."""
         tensor = unwrapped(tensor)
         if not dispatch.has_memory(tensor):
             return self._made.get(tensor) or KernelRun("input", self._places.start)
         storage = tensor.untyped_storage()
-        if (step := self._writers.get(storage)) is None:
+        if (op := self._writers.get(storage)) is None:
             self._older[id(storage)] = storage
-            step = KernelRun("input", self._places.start, shape=tuple(tensor.shape))
-            self._writers[storage] = step
-            self._note_non_finite(step, [tensor])
+            op = KernelRun("input", self._places.start, shape=tuple(tensor.shape))
+            self._writers[storage] = op
+            self._note_non_finite(op, [tensor])
         stop = self._stops.get(tensor)
-        return stop[1] if stop is not None and stop[0] is step else step
+        return stop[1] if stop is not None and stop[0] is op else op
 
     def is_stopped(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a constant that shares its memory with a value that is none."""
@@ -117,11 +117,11 @@ class KernelWatcher(PlainDispatchMode):
     def stop(self, tensor: Tensor, call: UserCall) -> None:
         """From here on, `tensor` and its views are constants, unlike others that share memory."""
         source = self.writer(tensor)
-        step = KernelRun("detach", call, shape=source.shape, parents=[source], stopped=True)
-        self.steps.append(step)
+        op = KernelRun("detach", call, shape=source.shape, parents=[source], stopped=True)
+        self.ops.append(op)
         tensor = unwrapped(tensor)
         if dispatch.has_memory(tensor):
-            self._stops[tensor] = self._writers[tensor.untyped_storage()], step
+            self._stops[tensor] = self._writers[tensor.untyped_storage()], op
 
     def move(self, tensor: Tensor, change: Tensor) -> None:
         assert self.shadows is not None
@@ -189,20 +189,20 @@ class KernelWatcher(PlainDispatchMode):
         for x in (*written, *statistics):
             self._protect(x)
         read = [] if name in FORM_ONLY else inputs
-        step = self._step(name, call, order, read)
+        op = self._op(name, call, order, read)
         if self.shadows is not None and any(map(self.shadows.holds_a_weight, written)):
-            step.stopped = True  # An update, even if it is written by way of `.data`.
+            op.stopped = True  # An update, even if it is written by way of `.data`.
         if self.shadows is None or not read:
             result = kernel(*args, **kwargs)
         else:
-            result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics, step)
+            result = self.shadows.run(kernel, args, kwargs, inputs, written, statistics, op)
         outputs = list(dict.fromkeys((*dispatch.operands([result]), *written)))
-        self._note_outputs(step, outputs)
+        self._note_outputs(op, outputs)
         if self.constants is None or not read:
             return result
         if isinstance(result, float):
             return result if call.is_custom or order else self.constants.hold(result)
-        if step.stopped or step.dropped_by:
+        if op.stopped or op.dropped_by:
             self._hold(outputs)
         return result
 
@@ -211,46 +211,46 @@ class KernelWatcher(PlainDispatchMode):
             return self.maker(node) or (self._places.start, 1)
         return self.call or self._places.call(name), 0
 
-    def _step(self, name: str, call: UserCall, order: int, read: list[Tensor]) -> KernelRun:
-        step = KernelRun(
+    def _op(self, name: str, call: UserCall, order: int, read: list[Tensor]) -> KernelRun:
+        op = KernelRun(
             name, call, order, dropped_by=self.dropping, flat=name.rstrip("_") in STEPWISE
         )
         enabled = torch.is_grad_enabled()
         for x in read:
-            step.parents.append(self.writer(x))
+            op.parents.append(self.writer(x))
             if not x.requires_grad:
-                step.untracked.append(step.parents[-1])
-        step.opaque = call.is_custom and (
-            name in _LEAVING or any(p.opaque and p.call is call for p in step.parents)
+                op.untracked.append(op.parents[-1])
+        op.opaque = call.is_custom and (
+            name in _LEAVING or any(p.opaque and p.call is call for p in op.parents)
         )
-        step.tracked = enabled and len(step.untracked) < len(read)
+        op.tracked = enabled and len(op.untracked) < len(read)
         # PyTorch itself turns gradients off in a custom Function and in a backward pass without
         # `create_graph`. That must not count as the user's `no_grad`.
         unasked = call.is_custom or self.dropping is not None or in_custom_forward()
-        step.stopped = self.stopping or not (enabled or unasked)
-        if self.on_untracked and step.tracked:
+        op.stopped = self.stopping or not (enabled or unasked)
+        if self.on_untracked and op.tracked:
             for position, x in enumerate(x for x in read if not x.requires_grad):
-                self.on_untracked(len(self.steps), position, x)
-        self.steps.append(step)
-        return step
+                self.on_untracked(len(self.ops), position, x)
+        self.ops.append(op)
+        return op
 
-    def _note_outputs(self, step: KernelRun, outputs: list[Tensor]) -> None:
+    def _note_outputs(self, op: KernelRun, outputs: list[Tensor]) -> None:
         inexact = [y for y in outputs if y.is_floating_point() or y.is_complex()]
-        step.flat |= not inexact
-        step.shape = tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else ()
+        op.flat |= not inexact
+        op.shape = tuple(outputs[0].shape) if outputs and not outputs[0].is_nested else ()
         for y in outputs:
             if dispatch.has_memory(y):
-                self._writers[y.untyped_storage()] = step
+                self._writers[y.untyped_storage()] = op
                 self.adopt(y)
             else:
-                self._made[y] = step
-        self._note_non_finite(step, inexact)
+                self._made[y] = op
+        self._note_non_finite(op, inexact)
 
-    def _note_non_finite(self, step: KernelRun, tensors: list[Tensor]) -> None:
-        if self.notes_non_finite and "empty" not in step.name:
+    def _note_non_finite(self, op: KernelRun, tensors: list[Tensor]) -> None:
+        if self.notes_non_finite and "empty" not in op.name:
             with self.paused():
-                step.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
-                step.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
+                op.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
+                op.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
 
     def _view(self, result: Any, name: str, call: UserCall, inputs: list[Tensor]) -> Any:
         stop = self._stops.get(inputs[0]) if inputs else None
@@ -264,17 +264,17 @@ class KernelWatcher(PlainDispatchMode):
         return result
 
     def _import(self, tensor: Tensor, call: UserCall, order: int) -> None:
-        step = KernelRun("import", call, order, parents=list(self._exposed.get(call, ())))
-        step.dropped_by, step.opaque = self.dropping, call.is_custom
-        self.steps.append(step)
-        self._note_outputs(step, [tensor])
+        op = KernelRun("import", call, order, parents=list(self._exposed.get(call, ())))
+        op.dropped_by, op.opaque = self.dropping, call.is_custom
+        self.ops.append(op)
+        self._note_outputs(op, [tensor])
         # `from_numpy` shares the array's memory, so a write to this tensor has to be undone.
         self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        if not step.flat and not call.is_custom:
-            self.imports.append((step, tensor))
+        if not op.flat and not call.is_custom:
+            self.imports.append((op, tensor))
             if self.on_import:
                 self.on_import(tensor, call)
-        if self.constants is not None and step.dropped_by:
+        if self.constants is not None and op.dropped_by:
             self._hold([tensor])
 
     def _hold(self, outputs: list[Tensor]) -> None:
