@@ -15,8 +15,15 @@ def is_examined() -> bool:
 
 # Under this name the examiner gets `(inputs, output)` of a function that an operator has evaluated.
 EVALUATED = "evaluated"
+# Under this name it gets the order up to which an operator expands that function in Taylor mode.
+EXPANDED = "expanded"
 
 
 def evaluated(inputs: Any, output: Any) -> None:
     if (examine := examiner.get()) is not None:
         examine(EVALUATED, (inputs, output))
+
+
+def expanded(order: int) -> None:
+    if (examine := examiner.get()) is not None:
+        examine(EXPANDED, order)

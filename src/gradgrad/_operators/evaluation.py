@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._autodiff.boundary import run_operator
-from gradgrad._autodiff.examined import evaluated
+from gradgrad._autodiff.examined import evaluated, expanded
 from gradgrad._autodiff.hooks import GuardedHook, first_that_changes, hooks_registered
 from gradgrad._autodiff.mode import without_twins
 from gradgrad._autodiff.rerooting import RefuseRerooting
@@ -47,6 +47,7 @@ class Evaluated:
         """The jets of `ys`, from a jet for each input."""
         if self.changing_hook is not None:
             raise self.changing_hook.refusal("Taylor mode")
+        expanded(max(channels.orders, default=0))
         with torch.set_grad_enabled(self.attached):
             return propagate(channels, list(zip(self.rows.roots, seeds, strict=True)), ys)
 

@@ -90,13 +90,18 @@ class RowCheck:
         )
 
 
-def mixing_node(y: Tensor, x: Tensor) -> Node | None:
-    """The node by which a row of `y` comes to depend on other rows of `x`, if any does."""
+def mixing_nodes(y: Tensor, x: Tensor, axis: int = 0, along: int = 0) -> list[Node]:
+    """The nodes by which a row of `y` may come to depend on other rows of `x`, likeliest first.
+
+    The rows lie on `axis` of `x`, and `along` that axis of `y`. If they do not mix, there are none.
+    """
     root = get_gradient_edge(x)
-    layout, doubts = _survey(y, root, 0)
-    if layout is None or (not doubts and layout == RowLayout(0)) or not _mixes(y, root, 0, [0]):
-        return None
-    return _culprit(doubts) or y.grad_fn
+    layout, doubts = _survey(y, root, axis)
+    if layout is None or (not doubts and layout == RowLayout(along)):
+        return []
+    if not _mixes(y, root, axis, [along]):
+        return []
+    return [doubt.node for doubt in sorted(doubts, key=lambda doubt: not doubt.known)]
 
 
 def _survey(y: Tensor, root: GradientEdge, axis: int) -> tuple[RowLayout | None, list[Doubt]]:

@@ -39,6 +39,19 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return layers(tensor)[-1]
 
 
+def first_sample(tensor: Tensor) -> Tensor:
+    """A plain tensor of the shape that `tensor` seems to have. Under `vmap` it is the first."""
+    *wrappers, sample = layers(tensor)
+    for wrapper in filter(_functorch.is_batchedtensor, reversed(wrappers)):
+        sample = sample.select(_functorch.maybe_get_bdim(wrapper), 0)
+    return sample
+
+
+def outside_transforms() -> Any:
+    """A block whose calls no `torch.func` transform sees."""
+    return torch._C._DisableFuncTorch()
+
+
 def tracing() -> bool:
     """Whether operators are being recorded on tensors that hold no data."""
     modes: list[Any] = dispatch_modes()

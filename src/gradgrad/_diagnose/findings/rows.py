@@ -9,7 +9,7 @@ from gradgrad._diagnose.findings.lost_graphs import reaches_loss_as_a_term
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.record import KernelRun, UserCall, downstream, passes_change, upstream
-from gradgrad._operators.rows import mixing_node
+from gradgrad._operators.rows import mixing_nodes
 from gradgrad._torch.functorch import unwrapped
 
 _STATISTICS = ("mean", "var", "std", "var_mean", "std_mean", "_softmax", "_log_softmax")
@@ -66,7 +66,7 @@ def _has_same_rows(y: Tensor, x: Tensor, run: WatchedRun) -> bool:
 
 def _mixer(run: WatchedRun, y: Tensor, x: Tensor) -> UserCall | None:
     try:
-        node = mixing_node(y, x)
+        node = next(iter(mixing_nodes(y, x)), None)
     except RuntimeError:  # The loss's own backward pass will fail too, and say why.
         return None
     maker = node and run.kernels.maker(node)

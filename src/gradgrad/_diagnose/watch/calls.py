@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgrad._autodiff.boundary import run_operator
-from gradgrad._autodiff.examined import EVALUATED
+from gradgrad._autodiff.examined import EVALUATED, EXPANDED
 from gradgrad._diagnose.watch import likeness
 from gradgrad._diagnose.watch.kernels import KernelWatcher
 from gradgrad._diagnose.watch.places import Places, in_custom_forward
@@ -80,7 +80,7 @@ class CallWatcher(TorchFunctionMode):
         if name == EVALUATED:
             with self._kernels.paused():
                 self._note_function(*map(tensors_in, result))
-        elif name not in _NO_DERIVATIVES and not in_custom_forward():
+        elif name not in (EXPANDED, *_NO_DERIVATIVES) and not in_custom_forward():
             last = self.derivatives[-1] if self.derivatives else None
             outputs = last.outputs if last is not None and last.internal else []
             call = self._places.call(f"gg.{name}")
