@@ -16,6 +16,7 @@ SIGNATURES = {
     "compiling": "(*, cuda_graphs=False)",
     "curl": "(f)",
     "divergence": "(f, *, dims=None, samples=None, generator=None)",
+    "export": "(fn, args, kwargs=None, *, dynamic_shapes=None)",
     "grad": "(f, argnums=0, *, wrt=None, has_aux=False, detach=False)",
     "hessian": "(f)",
     "higher_order": "()",
@@ -50,8 +51,8 @@ ERRORS = {
 }
 # Each imports only those after it. tests/test_architecture.py holds the source to that.
 PARTS = """
-_diagnose _optim _compile _rewrite _record _losses _operators _taylor _twins _scan _trace _backend
-_parallel _autodiff _effects _ir _torch
+_diagnose _export _optim _compile _rewrite _record _losses _operators _taylor _twins _scan _trace
+_backend _parallel _autodiff _effects _ir _torch
 """
 
 

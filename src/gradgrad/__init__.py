@@ -41,6 +41,7 @@ __all__ = [
     "curl",
     "divergence",
     "errors",
+    "export",
     "grad",
     "hessian",
     "higher_order",
@@ -63,9 +64,14 @@ __all__ = [
 if TYPE_CHECKING:
     from gradgrad._diagnose.check import check
     from gradgrad._diagnose.derivatives import check_derivatives
+    from gradgrad._export.export import export
 else:
-    # Training needs neither, so they are imported on first use.
-    _HOMES = {"check": "_diagnose.check", "check_derivatives": "_diagnose.derivatives"}
+    # Training needs none of these, so they are imported on first use.
+    _HOMES = {
+        "check": "_diagnose.check",
+        "check_derivatives": "_diagnose.derivatives",
+        "export": "_export.export",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

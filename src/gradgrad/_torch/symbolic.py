@@ -26,13 +26,13 @@ _LAYOUT_QUESTIONS = (
     *("is_channels_last_strides_2d", "is_channels_last_strides_3d"),
 )
 # The first answer to one of these records the condition under which it stays true.
-_DECISIONS = (
+DECISIONS = (
     *("guard_bool", "guard_int", "expect_true", "guard_or_false", "guard_or_true"),
     *("guard_size_oblivious", "statically_known_true"),
 )
 
 
-class _CachingSymNode(SymNode):
+class CachingSymNode(SymNode):
     answers: dict[Any, Any]
     sizes: "Sizes"
 
@@ -44,7 +44,7 @@ class _CachingSymNode(SymNode):
 def _remember(name: str, key: Callable[..., Any]) -> None:
     method: Any = getattr(SymNode, name, None)
 
-    def remembered(self: _CachingSymNode, *args: Any) -> Any:
+    def remembered(self: CachingSymNode, *args: Any) -> Any:
         question = name, key(*args)
         known = self.answers.get(question)
         if known is None:
@@ -56,14 +56,14 @@ def _remember(name: str, key: Callable[..., Any]) -> None:
         return known[0]
 
     if method is not None:
-        setattr(_CachingSymNode, name, remembered)
+        setattr(CachingSymNode, name, remembered)
 
 
 for _name in _ARITHMETIC:
     _remember(_name, lambda other=None: id(other))
 for _name in _LAYOUT_QUESTIONS:
     _remember(_name, lambda sizes, strides: (*map(id, sizes), *map(id, strides)))
-for _name in _DECISIONS:
+for _name in DECISIONS:
     _remember(_name, lambda *source_line: None)
 for _name in ("wrap_int", "wrap_bool"):
     _remember(_name, lambda number: number)
@@ -75,7 +75,7 @@ class Sizes:
     def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)
         self.symbols: dict[sympy.Symbol, int] = {}
-        self._nodes: dict[Any, _CachingSymNode] = {}
+        self._nodes: dict[Any, CachingSymNode] = {}
 
     def new(self, traced: int) -> torch.SymInt:
         """A size that may be any number from 2 up, and is `traced` in this call."""
@@ -84,10 +84,10 @@ class Sizes:
         self.symbols[symbol] = traced
         return self.settled(self.env.create_symintnode(symbol, hint=traced))
 
-    def unique(self, node: Any) -> _CachingSymNode:
+    def unique(self, node: Any) -> CachingSymNode:
         key = node.expr, node.pytype, node.constant is None
         if key not in self._nodes:
-            twin = self._nodes[key] = _CachingSymNode.__new__(_CachingSymNode)
+            twin = self._nodes[key] = CachingSymNode.__new__(CachingSymNode)
             vars(twin).update(vars(node), answers={}, sizes=self)
         return self._nodes[key]
 

@@ -1,0 +1,1 @@
+"""A function that takes derivatives, as a `torch.export` program that needs only PyTorch."""
