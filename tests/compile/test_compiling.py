@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradgrad as gg
-from gradgrad._compile.running import Step
+from gradgrad._compile.running import CompiledStage
 from gradgrad._record import probes
 from gradgrad._record.placeholders import HANDLES
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
@@ -78,10 +78,10 @@ def test_sizes_that_only_coincided_come_apart():
 
 
 def test_a_read_before_backward_costs_no_second_pass(monkeypatch):
-    from gradgrad._compile.running import Step
+    from gradgrad._compile.running import CompiledStage
 
-    model, runs, run = network(), [], Step.run
-    monkeypatch.setattr(Step, "run", lambda *args: runs.append(1) or run(*args))
+    model, runs, run = network(), [], CompiledStage.run
+    monkeypatch.setattr(CompiledStage, "run", lambda *args: runs.append(1) or run(*args))
     with gg.compiling():
         for _ in range(5):
             runs.clear()
@@ -531,7 +531,7 @@ def test_a_pass_toward_some_leaves_frees_only_what_leads_to_them():
 def test_terms_that_are_read_one_by_one_cost_no_second_pass(monkeypatch):
     def loss(model, step):
         if step == 6:
-            monkeypatch.setattr(Step, "pull_back", None)
+            monkeypatch.setattr(CompiledStage, "pull_back", None)
         terms = []
         for rows in (5, 7):
             terms.append(penalty(model, points(rows)) * (rows + step))
@@ -542,7 +542,7 @@ def test_terms_that_are_read_one_by_one_cost_no_second_pass(monkeypatch):
 
 
 def test_validation_after_each_step_computes_no_gradients(monkeypatch):
-    fused, run = [], Step.run
+    fused, run = [], CompiledStage.run
 
     def counted(step, *args):
         fused.append(step.fused is not None)
@@ -550,7 +550,7 @@ def test_validation_after_each_step_computes_no_gradients(monkeypatch):
 
     def loss(model, step):
         if step == 5:
-            monkeypatch.setattr(Step, "run", counted)
+            monkeypatch.setattr(CompiledStage, "run", counted)
         for _ in range(3):
             assert penalty(model, points()).item() > 0
         return penalty(model, points())

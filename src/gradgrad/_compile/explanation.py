@@ -1,6 +1,6 @@
 """What `.explain()` says of one call of a compiled function."""
 
-from gradgrad._compile.running import Step
+from gradgrad._compile.running import CompiledStage
 from gradgrad._compile.session import Compiler
 
 
@@ -35,7 +35,7 @@ def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) 
     return "\n".join(lines)
 
 
-def _passes(step: Step) -> str:
+def _passes(step: CompiledStage) -> str:
     if step.fused is not None:
         return f"its value and {len(step.fused)} gradients are computed in one pass"
     if step.attached:

@@ -139,7 +139,7 @@ class CompiledFunction:
 
         def may_build(structure: Any, usage: Any, trains: bool) -> bool | Untraceable:
             # However many programs one call needs, they count as one trace.
-            calls = built[0] if built else tuple(op.name for op, _ in structure.steps)
+            calls = built[0] if built else tuple(op.name for op, _ in structure.calls)
             limit, known = self._options.max_traces, self._traces.get(calls)
             if built or (known is not None and structure in known):
                 return True

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgrad._backend import backends
-from gradgrad._compile.running import Step
+from gradgrad._compile.running import CompiledStage
 from gradgrad._effects.exclusive import exclusively
 from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.dump import dump
@@ -41,7 +41,7 @@ class Request(NamedTuple):
 
 
 class Built(NamedTuple):
-    step: Step
+    step: CompiledStage
     lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
     account: str  # How its derivatives were rewritten, if they were.
 
@@ -139,7 +139,7 @@ def _traced(
             tracer.effects[:],
         )
         build = partial(backends.build, backend=request.backend, cuda_graphs=request.cuda_graphs)
-        step = Step(
+        step = CompiledStage(
             stage,
             build,
             trace.symbols,
@@ -166,7 +166,7 @@ def _is_users_backward(node: Any) -> bool:
 
 def _keeps_changing(structure: Structure, labels: Sequence[Any]) -> Untraceable:
     rest = iter(labels[structure.sizes :])
-    for op, _ in structure.steps:
+    for op, _ in structure.calls:
         own = [(next(rest), scalar) for scalar in op.scalars]
         if any(label is not None and scalar is None for label, scalar in own):
             cure = "Change it less often, or write the formula with plain arithmetic."

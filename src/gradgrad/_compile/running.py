@@ -36,7 +36,7 @@ from gradgrad.errors import StaleGraphError
 Build = Callable[[Graph], Program]
 
 
-class Step:
+class CompiledStage:
     """A stage, ready to run. Its results are the stage's, and then any gradients.
 
     `replay` computes the same in eager mode, for the derivatives that no program can give.
@@ -65,7 +65,7 @@ class Step:
         self.loss = 0  # Those are of this one of the attached outputs.
         self.linear = False  # Whether they may be scaled, to serve for any seed.
         self._gradients: TracedStage | None = None
-        self._derivatives: dict[Any, tuple[Step, list[int]] | None] = {}
+        self._derivatives: dict[Any, tuple[CompiledStage, list[int]] | None] = {}
 
     def fuse(self, output: int, *, linear: bool) -> None:
         """Compute the gradients of `output`, a scalar, along with it."""
@@ -116,14 +116,16 @@ class Step:
             taken.add(memory)
         return results
 
-    def derivative(self, seeded: tuple[int, ...], again: bool) -> "tuple[Step, list[int]] | None":
+    def derivative(
+        self, seeded: tuple[int, ...], again: bool
+    ) -> "tuple[CompiledStage, list[int]] | None":
         """The step that pulls back seeds for the outputs `seeded`, and the sources it reaches."""
         if (seeded, again) not in self._derivatives:
             with exclusively():
                 try:
                     stage, reached = self.stage.derivative(seeded, self.sources, again=again)
                     replay = pullback_of(self.replay, seeded, reached)
-                    step = Step(stage, self._build, self._symbols, replay)
+                    step = CompiledStage(stage, self._build, self._symbols, replay)
                     made = step, [self.sources.index(i) for i in reached]
                 except Exception:  # Eager mode has the derivative, or the error for its lack.
                     made = None
@@ -202,7 +204,7 @@ class Run:
 
     def __init__(
         self,
-        step: Step,
+        step: CompiledStage,
         inputs: list[Tensor],
         sources: list[Tensor],
         sizes: tuple[int, ...],
@@ -261,7 +263,7 @@ class _OutputGroup(NamedTuple):
     has_users_nodes: bool
 
 
-class CompiledStep(torch.autograd.Function):
+class ProgramNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: _OutputGroup, *sources: Tensor) -> Any:
         ctx.run, tensors, ctx.outputs, ctx.sources, ctx.has_users_nodes = part
@@ -317,4 +319,4 @@ def _scaled(run: Run, seed: Any, kept: bool) -> Sequence[Tensor] | None:
     return scaled(gradients, factor) if linear or factor == 1 else None
 
 
-_apply = lean_apply(CompiledStep)
+_apply = lean_apply(ProgramNode)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._autodiff.registry import TWINS, registry_version
-from gradgrad._compile.running import Run, Step
+from gradgrad._compile.running import CompiledStage, Run
 from gradgrad._compile.session import Compiler
 from gradgrad._effects.state import Reach
 from gradgrad._record.mode import is_built_in
@@ -92,7 +92,7 @@ class Shortcut:
         attempt: Attempt,
         constants: list[Any],
         inputs: list[int],
-        step: Step,
+        step: CompiledStage,
         sizes: tuple[int, ...],
         numbers: Sequence[Any],
         returned: Parts,

@@ -27,7 +27,7 @@ def recording_text(
         kind = type_text(form.dtype, [next(rest) for _ in form.axes])
         text = f"input {names[-1 - index]}: {kind}{', requires grad' * form.requires_grad}"
         statements.append((text, None))
-    for index, (op, args) in enumerate(structure.steps):
+    for index, (op, args) in enumerate(structure.calls):
         tensors, own = [_Name(names[arg]) for arg in args], [next(rest) for _ in op.scalars]
         text = f"{names[index]} = {_call(op, tensors, own, f'{names[index]}.')}"
         statements.append((text, structure.lines[index] if structure.lines else None))

@@ -40,7 +40,7 @@ def probe(
     variants: Variants[Probe], whole: Structure, numbers: Sequence[Any]
 ) -> tuple[Probe, tuple[int, ...]]:
     if len(variants.made) >= _MOST_PROBES:
-        return Untraceable(f"gives {whole.steps[-1][0].name} a number that keeps changing"), ()
+        return Untraceable(f"gives {whole.calls[-1][0].name} a number that keeps changing"), ()
     # The value of a scalar operand changes nothing that a probe finds.
     ignored = [position for position, scalar in enumerate(whole.scalars) if scalar]
     fixed = [None] * len(numbers)
@@ -68,8 +68,8 @@ def refusal(error: Exception) -> Untraceable:
 
 
 def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Outcome]:
-    """Run `whole`, and learn about its last step."""
-    tracer, (op, positions), alone = trace.tracer, whole.steps[-1], len(whole.steps) == 1
+    """Run `whole`, and learn about its last call."""
+    tracer, (op, positions), alone = trace.tracer, whole.calls[-1], len(whole.calls) == 1
     source, drawing = Source({}), []
 
     def supply(random: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -137,7 +137,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
 
 
 def _without_last(whole: Structure) -> Structure:
-    key = [token for op, args in whole.steps[:-1] for token in (op, *args)]
+    key = [token for op, args in whole.calls[:-1] for token in (op, *args)]
     return Structure(tuple(key), whole.forms)
 
 

@@ -78,20 +78,20 @@ class Structure:
 
     def __init__(self, key: tuple[Any, ...], forms: tuple[Form, ...]) -> None:
         self.forms = forms
-        self.steps: list[tuple[NotedOp, list[int]]] = []
+        self.calls: list[tuple[NotedOp, list[int]]] = []
         for token in key:
             if type(token) is int:
-                self.steps[-1][1].append(token)
+                self.calls[-1][1].append(token)
             else:
-                self.steps.append((token, []))
-        # The numbers are the shapes of the inputs, and then those of each step.
+                self.calls.append((token, []))
+        # The numbers are the shapes of the inputs, and then those of each call.
         self.sizes = sum(len(form.axes) for form in forms)
         self.scalars: list[Scalar] = [None] * self.sizes
-        self.scalars += [scalar for op, _ in self.steps for scalar in op.scalars]
-        self.weight = sum(op.weight for op, _ in self.steps)
+        self.scalars += [scalar for op, _ in self.calls for scalar in op.scalars]
+        self.weight = sum(op.weight for op, _ in self.calls)
         self.probes: Any = None
         self.usage: Any = None
-        self.lines: list[Location | None] = []  # Of each step, for a dump.
+        self.lines: list[Location | None] = []  # Of each call, for a dump.
 
     def replay(
         self,
@@ -101,11 +101,11 @@ class Structure:
         after: Callable[[int, Any], Any] | None = None,
     ) -> list[Tensor]:
         """Make the calls, and give the values at `outputs`. `after` may replace each result."""
-        values: list[Any] = [*[None] * len(self.steps), *reversed(inputs)]
-        last_use = {arg: index for index, (_, args) in enumerate(self.steps) for arg in args}
+        values: list[Any] = [*[None] * len(self.calls), *reversed(inputs)]
+        last_use = {arg: index for index, (_, args) in enumerate(self.calls) for arg in args}
         last_use.update(dict.fromkeys(outputs, -1))
         start = self.sizes
-        for index, (op, args) in enumerate(self.steps):
+        for index, (op, args) in enumerate(self.calls):
             end = start + len(op.scalars)
             run = at_line(self.lines[index])(op.run) if self.lines else op.run
             result = run([values[arg] for arg in args], numbers[start:end])

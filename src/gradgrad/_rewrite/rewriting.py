@@ -41,7 +41,7 @@ def in_taylor_mode(
         gradients.finish(values)
         return trace, values, passes_of(gradients)
 
-    if sum(getattr(op, "func", None) is torch.autograd.grad for op, _ in structure.steps) < 2:
+    if sum(getattr(op, "func", None) is torch.autograd.grad for op, _ in structure.calls) < 2:
         return None
     spared: set[int] = set()
     # Whatever goes wrong, the plain trace has the answer or the error.
