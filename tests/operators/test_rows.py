@@ -101,7 +101,7 @@ def test_mixing_is_refused_with_its_line(f, x):
     with pytest.raises(RowsCoupledError, match=where):
         gg.laplacian(f)(x)
     y = f(x.requires_grad_())
-    assert rows.mixing_node(y, x) is not None
+    assert rows.mixing_nodes(y, x)
 
 
 def test_a_stopped_statistic_is_a_constant(x):

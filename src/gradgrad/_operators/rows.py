@@ -101,7 +101,8 @@ def mixing_nodes(y: Tensor, x: Tensor, axis: int = 0, along: int = 0) -> list[No
         return []
     if not _mixes(y, root, axis, [along]):
         return []
-    return [doubt.node for doubt in sorted(doubts, key=lambda doubt: not doubt.known)]
+    nodes = [doubt.node for doubt in sorted(doubts, key=lambda doubt: not doubt.known)]
+    return nodes or [get_gradient_edge(y).node]
 
 
 def _survey(y: Tensor, root: GradientEdge, axis: int) -> tuple[RowLayout | None, list[Doubt]]:
