@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from gradgrad._backend.codegen.code import POINTER, Emitter, Type
 from gradgrad._backend.cpu.machine import jit
-from gradgrad._backend.cpu.machine.code import POINTER, Emitter, Type
-from gradgrad._backend.target import host
+from gradgrad._backend.cpu.processor import host
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class _Chains:
     count: int
     turns: int = 400_000
 
-    def module(self, name, target):
-        code, vector = Emitter(target), Type("float", target.lanes(4))
+    def module(self, name, processor):
+        code, vector = Emitter(), Type("float", processor.lanes(4))
         with code.function(name, POINTER) as (memory,):
-            places = [memory.at(i * target.vector_bytes) for i in range(self.count + 1)]
+            places = [memory.at(i * processor.vector_bytes) for i in range(self.count + 1)]
             factor, *starts = (place.load(vector) for place in places)
             sums = code.loop(self.turns, lambda _, *xs: [factor.fma(factor, x) for x in xs], starts)
             for place, total in zip(places[1:], sums, strict=True):
@@ -35,13 +35,13 @@ class _Chains:
 
 def peak_rate():
     """Flops a second with every thread doing fused multiply-adds."""
-    target, threads = host(), torch.get_num_threads()
-    kernel = _Chains(target.registers * 3 // 4)
-    code = jit.load([kernel], target)
+    processor, threads = host(), torch.get_num_threads()
+    kernel = _Chains(processor.registers * 3 // 4)
+    code = jit.load([kernel], processor)
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code[kernel])
 
     def rate(_):
-        memory = np.ones((kernel.count + 1, target.lanes(4)), np.float32)
+        memory = np.ones((kernel.count + 1, processor.lanes(4)), np.float32)
         # Short runs escape the scheduler. The quickest tenth still ran beside the other threads.
         times = timeit.repeat(partial(run, memory.ctypes.data), number=1, repeat=500)
         return 2 * kernel.turns * memory[1:].size / statistics.quantiles(times, n=10)[0]

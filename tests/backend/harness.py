@@ -9,9 +9,9 @@ import torch
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.native import Native
+from gradgrad._backend.cpu.processor import host
 from gradgrad._backend.prune import prune
 from gradgrad._backend.schedule.layout import Stage
-from gradgrad._backend.target import host
 from gradgrad._ir.primitives import Call
 from gradgrad._torch.pytree import tensors_in
 from tests.graphs import whole_graph

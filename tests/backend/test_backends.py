@@ -18,7 +18,7 @@ def is_free():
 
 @pytest.mark.parametrize(
     ("backend", "module", "name"),
-    [("native", native, "make_schedule"), ("inductor", inductor, "compile_with_inductor")],
+    [("native", native, "schedule_for"), ("inductor", inductor, "compile_with_inductor")],
 )
 def test_code_that_is_made_at_the_first_call_is_made_under_the_lock(
     backend, module, name, without_inductor, monkeypatch

@@ -5,7 +5,7 @@ from torch import nn
 import gradgrad as gg
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.assemble import plan
-from gradgrad._backend.target import Target, host
+from gradgrad._backend.cpu.processor import Processor, host
 from tests.backend.harness import Compiled, narrower_targets, threads
 from tests.backend.random_graphs import RandomProgram
 
@@ -183,7 +183,7 @@ def test_explain_shows_regions_and_what_is_left_to_pytorch():
     assert "left to PyTorch: cumsum" in text
 
 
-class Doubled(Target):
+class Doubled(Processor):
     """The kernels of AVX-512, whose vectors LLVM splits to fit this processor."""
 
     vector_bytes = 64

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
@@ -42,6 +42,13 @@ Column = tuple[Factor, ...]  # one axis of a space, as each operand sees it
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 
+class Limits(NamedTuple):
+    """What a target takes on."""
+
+    device: torch.device
+    widest_product: int  # The most elements that the smallest matrix of a product may have.
+
+
 def source_of(value: Value, call: Call | None = None) -> Given:
     stored = (canonical(value.shape[axis]) for axis in value.order or range(len(value.shape)))
     shape = tuple(extent for extent in stored if extent != 1)
@@ -53,8 +60,8 @@ def source_view(source: Given) -> View:
 
 
 class Builder:
-    def __init__(self, estimate: Estimate) -> None:
-        self.estimate = estimate
+    def __init__(self, estimate: Estimate, limits: Limits) -> None:
+        self.estimate, self.limits = estimate, limits
         self.length: Size = 1  # of the loop whose body is being lowered
         self.nonnegative: set[sympy.Expr] = set()  # what the ops assume of the sizes
         self.constants: dict[Op, torch.Tensor] = {}
@@ -89,7 +96,7 @@ class Builder:
     def table(self, make: Callable[..., torch.Tensor], *arguments: Any) -> View:
         """The constant `make(*arguments)`."""
         if (key := (make, *arguments)) not in self._made:
-            tensor = make(*arguments)
+            tensor = make(*arguments).to(self.limits.device)
             source = source_of(Value(tuple(tensor.shape), tensor.dtype, tensor.device))
             self.constants[source], self._made[key] = tensor, source_view(source)
         return self._made[key]

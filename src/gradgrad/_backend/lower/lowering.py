@@ -10,7 +10,7 @@ import torch
 
 from gradgrad._backend.lower import convolutions, elementwise, indexing, pooling, reductions  # noqa: F401  (the rules)
 from gradgrad._backend.lower.arrays import Array
-from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, source_of, source_view
+from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, Limits, source_of, source_view
 from gradgrad._backend.lower.rules import RULES, Result
 from gradgrad._backend.lower.validity import IS_VALID
 from gradgrad._backend.lower.views import View, broadcast_dim, view_of
@@ -30,12 +30,19 @@ class Lowered:
     nonnegative: set[sympy.Expr]
 
 
-def lower(graph: Graph, estimate: Estimate, python_loops: Collection[Node] = ()) -> Lowered:
-    lowering = _Lowering(Builder(estimate), python_loops)
+def lower(
+    graph: Graph, estimate: Estimate, limits: Limits, python_loops: Collection[Node] = ()
+) -> Lowered:
+    lowering = _Lowering(Builder(estimate, limits), python_loops)
     inputs = [source_view(source_of(value)) for value in graph.inputs]
     outputs = lowering.walk(graph, inputs)
     builder = lowering.builder
     return Lowered(inputs, builder.constants, outputs, lowering.effects, builder.nonnegative)
+
+
+def is_host_scalar(value: Value) -> bool:
+    """Whether `value` is one number on the CPU, which PyTorch takes beside any device's tensors."""
+    return not value.shape and value.device.type == "cpu"
 
 
 class _Lowering:
@@ -68,7 +75,8 @@ class _Lowering:
         return view
 
     def _is_plain(self, value: Value) -> bool:
-        if value.dtype not in DTYPES or value.device.type != "cpu":
+        is_here = value.device == self.builder.limits.device or is_host_scalar(value)
+        if value.dtype not in DTYPES or not is_here:
             return False
         for extent in value.shape:
             if not isinstance(extent, int):
@@ -78,6 +86,8 @@ class _Lowering:
     def _lowered(self, node: Node, views: dict[Value, View]) -> list[View]:
         values = [value for value in node.results if value]
         if not values or not all(map(self._is_plain, (*node.reads(), *values))):
+            raise Unsupported
+        if any(value.device != self.builder.limits.device for value in values):
             raise Unsupported
         if isinstance(node.op, Loop):
             return self._inlined(node, *map_values(views.__getitem__, node.args))

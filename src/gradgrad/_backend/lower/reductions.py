@@ -10,10 +10,6 @@ from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import STILL, Unsupported
 from gradgrad._ir.sizes import product
 
-# A product whose smallest matrix has more elements than this is left to the BLAS library, which
-# packs and blocks for the caches. Next to it, the elementwise work that tiles save is negligible.
-_WIDE = 640 * 640
-
 
 def _contract(a: Array, b: Array) -> Array:
     """The sum of `a * b` over the last axis."""
@@ -27,7 +23,7 @@ def _contract(a: Array, b: Array) -> Array:
 @lowers("mm bmm")
 def _matmul(result: Result, a: Array, b: Array) -> Array:
     sides = sorted(map(result.builder.estimate, (*a.shape[-2:], b.shape[-1])))
-    if sides[0] * sides[1] > _WIDE:
+    if sides[0] * sides[1] > result.builder.limits.widest_product:
         raise Unsupported
     *batch, rows, columns = range(a.rank)
     left = a.view.insert(columns)

@@ -26,7 +26,6 @@ _MULTIPLY_ADD = 0.25
 _COPIED, _TRANSPOSED = 2, 4  # an element enters or leaves a tile
 _SAVED = 4  # an element is made in the tile that needs it
 _REGION = 1000
-WORTH_A_THREAD = 150_000
 _TINY = 64
 _CACHED_FEATURES = 4096  # of one value; a tile of larger ones leaves the cache
 _SCALAR_STEP = 40_000  # a step this short is faster without rows than as a Python loop
@@ -130,13 +129,10 @@ def _fits(op: Op, tiling: Tiling) -> bool:
 
 
 class _Chooser:
-    def __init__(
-        self, users: Mapping[Op, list[Op]], estimate: Estimate, target: Target, threads: int
-    ) -> None:
+    def __init__(self, users: Mapping[Op, list[Op]], estimate: Estimate, target: Target) -> None:
         self.users = users
         self.estimate = estimate
         self.target = target
-        self.threads = threads
         self.tilings: dict[Op, Tiling] = {}
 
     def work(self, op: Op) -> float:
@@ -208,9 +204,9 @@ class _Chooser:
 
     def _cost(self, seed: Op, trial: dict[Op, Tiling]) -> float:
         """Time lost to idle lanes, idle threads and copies, less what staying in a tile saves."""
-        size, lanes = self.estimate, self.target.lanes(max(seed.dtype.itemsize, 4))
+        size = self.estimate
         if trial[seed] == NO_ROWS:
-            return lanes * size(*seed.space)
+            return self.target.cost_without_rows(seed, size)
         groups, rows = map(size, counts(seed, trial[seed]))
         crossings = set()
         saved = 0
@@ -232,10 +228,7 @@ class _Chooser:
             size(*op.shape) * (_COPIED if contiguous else _TRANSPOSED)
             for op, contiguous in crossings
         )
-        vectors = -(-rows // lanes)
-        cost *= vectors * lanes / rows
-        if cost > 2 * WORTH_A_THREAD:
-            cost *= self.threads / min(groups * vectors, self.threads)
+        cost = self.target.cost_in_tiles(cost, groups, rows, seed.dtype.itemsize)
         return cost + _REGION - work - saved
 
 
@@ -260,9 +253,8 @@ def choose_tilings(
     cycles: Mapping[Node, Unit],
     estimate: Estimate,
     target: Target,
-    threads: int,
 ) -> dict[Op, Tiling]:
-    chooser = _Chooser(users, estimate, target, threads)
+    chooser = _Chooser(users, estimate, target)
     for loop, cycle in cycles.items():
         chooser.choose_for_loop(loop, cycle)
     for seed in sorted(filter(is_native, users), key=chooser.work, reverse=True):

@@ -12,7 +12,7 @@ from torch import nn
 
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.machine import jit
-from gradgrad._backend.target import Target
+from gradgrad._backend.cpu.processor import Processor
 from tests.backend.harness import Compiled
 
 # How an object file starts, and where it names its processor.
@@ -22,10 +22,10 @@ HEADERS = {
     "arm64": (b"\xcf\xfa\xed\xfe", 4, 12),
 }
 OTHERS = [
-    Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-    Target("arm64-apple-darwin23.0.0", "apple-m1", "+neon", True),
-    Target("x86_64-pc-windows-msvc-elf", "x86-64", "+sse2"),
-    Target(
+    Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+    Processor("arm64-apple-darwin23.0.0", "apple-m1", "+neon", True),
+    Processor("x86_64-pc-windows-msvc-elf", "x86-64", "+sse2"),
+    Processor(
         "x86_64-unknown-linux-gnu",
         "skylake-avx512",
         "+avx512f,+avx512bw,+avx512dq,+avx512vl,+fma",
@@ -66,7 +66,7 @@ def test_every_kind_of_kernel_compiles_for_other_processors(target, monkeypatch)
 
 
 def test_a_fault_in_planning_costs_speed_and_no_more(monkeypatch):
-    monkeypatch.setattr(native, "make_schedule", lambda *_: 1 / 0)
+    monkeypatch.setattr(native, "schedule_for", lambda *_: 1 / 0)
     compiled = Compiled(torch.exp, torch.randn(100))
     with pytest.warns(RuntimeWarning, match="could not make native code") as caught:
         compiled.check().check()
@@ -106,7 +106,7 @@ def test_machine_code_lives_as_long_as_a_plan_that_uses_it(monkeypatch):
 
 WINDOWS_DRIVER = """
 import ctypes, sys, torch
-from gradgrad._backend import target
+from gradgrad._backend.cpu import processor
 from gradgrad._backend.cpu.assemble import plan
 from tests.backend.cpu.test_native import slope_loss
 from tests.backend.harness import Compiled
@@ -114,7 +114,7 @@ from tests.backend.harness import Compiled
 runtime = ctypes.CDLL(sys.argv[1])
 names = "__kmpc_fork_call", "omp_get_thread_num", "omp_get_num_threads"
 plan.openmp = lambda: [ctypes.cast(runtime[name], ctypes.c_void_p).value for name in names]
-target.Target.is_windows = True
+processor.Processor.is_windows = True
 torch.set_num_threads(3)
 runtime.omp_set_num_threads(3)
 compiled = Compiled(slope_loss(32), torch.randn(3000, 3))

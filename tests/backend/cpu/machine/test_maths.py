@@ -8,7 +8,7 @@ import mpmath
 import pytest
 import torch
 
-from gradgrad._backend.target import host
+from gradgrad._backend.cpu.processor import host
 from tests.backend.harness import Compiled, narrower_targets
 
 BOUND = 4  # docs/architecture.md states it

@@ -2,24 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from gradgrad._backend.codegen.storage import Buffer, Home, tile_layout
 from gradgrad._backend.cpu.assemble.instructions import Instruction, Operand
-from gradgrad._backend.cpu.assemble.storage import Buffer, Home, laid_out
 from gradgrad._backend.cpu.machine.control import Locate
 from gradgrad._backend.cpu.machine.kernel import Register
 from gradgrad._backend.schedule.layout import Schedule, Stage
 from gradgrad._backend.schedule.steps import Frame, State, TimeLoop, lifetimes
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import Op, Read
-from gradgrad._ir.sizes import canonical, row_major
-
-
-def tile_layout(
-    op: Op, schedule: Schedule, tile: int, is_momentary: bool = False
-) -> tuple[Size, tuple[Size, ...]]:
-    """Features in order, and under each a tile's rows. A momentary op keeps one time step."""
-    tiled = schedule.tilings[op].axes
-    features = [axis for axis in range(is_momentary, len(op.shape)) if axis not in tiled]
-    return laid_out(op.shape, features, tile * op.dtype.itemsize)
+from gradgrad._ir.sizes import row_major
 
 
 class Addressing:
@@ -74,14 +65,9 @@ class Addressing:
     def array(self, read: Read, frame: Frame) -> Operand:
         return self.operand(self.arrays[read.base], read, frame)
 
-    def strides(self, home: Home, read: Read) -> list[Size]:
-        return [
-            0 if along is None else canonical(home.strides[along] * by) for along, by in read.steps
-        ]
-
     def operand(self, home: Home, read: Read, frame: Frame) -> Operand:
         """Its address follows the tile, the group and the time; its strides are the features'."""
-        strides = self.strides(home, read)
+        strides = home.strides_of(read)
         register = self.start(home, read.base).register
         register = self._moved(register, Register.TILE, home.tile_bytes)
         groups = frame.extents[: frame.groups]

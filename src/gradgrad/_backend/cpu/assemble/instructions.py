@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from gradgrad._backend.cpu.assemble.storage import Buffer
+from gradgrad._backend.codegen.storage import Buffer
 from gradgrad._backend.cpu.machine.kernel import Kernel, Known, Specialised
 from gradgrad._ir.graph import Size
-from gradgrad._ir.sizes import canonical
 
 
 class Operand(NamedTuple):
@@ -26,30 +25,6 @@ class Instruction:
     operands: Sequence[Operand]
     extras: Sequence[Size] = ()
     body: list["Instruction"] | None = None
-
-
-def coalesced(
-    extents: Sequence[Size], operands: Sequence[Operand], *runs: Sequence[int]
-) -> tuple[list[Size], list[Operand], list[int]]:
-    """Loops over the axes of `runs`, neighbours within a run merged where every operand allows.
-
-    Gives their extents, the operands with their strides, and the number of loops from each run.
-    """
-    merged: list[Size] = []
-    axes: list[int] = []
-    counts = []
-    for run in runs:
-        before = len(axes)
-        for axis in run:
-            if len(axes) > before and all(
-                o.strides[axes[-1]] == canonical(o.strides[axis] * extents[axis]) for o in operands
-            ):
-                merged[-1], axes[-1] = canonical(merged[-1] * extents[axis]), axis
-            else:
-                merged.append(extents[axis])
-                axes.append(axis)
-        counts.append(len(axes) - before)
-    return merged, [o._replace(strides=tuple(o.strides[a] for a in axes)) for o in operands], counts
 
 
 def _known(sizes: Sequence[Size]) -> Known:

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from gradgrad._backend.codegen.code import ELEMENTS
+from gradgrad._backend.codegen.maths import SERIES
+from gradgrad._backend.codegen.storage import Buffer, Home, allocate, coalesced, whole_lines
 from gradgrad._backend.cpu.assemble.addressing import Addressing
-from gradgrad._backend.cpu.assemble.instructions import Instruction, Operand, Table, coalesced
-from gradgrad._backend.cpu.assemble.storage import Buffer, Home, allocate, whole_lines
+from gradgrad._backend.cpu.assemble.instructions import Instruction, Operand, Table
 from gradgrad._backend.cpu.machine import control, products, transfers
-from gradgrad._backend.cpu.machine.code import ELEMENTS
 from gradgrad._backend.cpu.machine.fused import Fused
 from gradgrad._backend.cpu.machine.kernel import Register
-from gradgrad._backend.cpu.machine.maths import SERIES
+from gradgrad._backend.cpu.processor import Processor
 from gradgrad._backend.schedule import steps
 from gradgrad._backend.schedule.fusion import result_of
 from gradgrad._backend.schedule.steps import Frame, frame_of
 from gradgrad._backend.schedule.tiling import accumulates
-from gradgrad._backend.target import Target
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import Gather, Load, Op, Read, Scatter, whole
 from gradgrad._ir.sizes import canonical, product
@@ -23,9 +23,9 @@ _ANY_OFFSET = (1, 1 << 62)  # the stride and bound of an index that is in bytes 
 _FEW_FEATURES = 4  # fewer are moved one number at a time
 
 
-def write_region(table: Table, addressing: Addressing, target: Target) -> Size:
+def write_region(table: Table, addressing: Addressing, processor: Processor) -> Size:
     """Append the region to `table`. Gives the bytes that each of its threads needs."""
-    stage, assembler = addressing.stage, _Assembler(addressing, target)
+    stage, assembler = addressing.stage, _Assembler(addressing, processor)
     body = assembler.instructions(stage.steps)
     worker_bytes = allocate(addressing.buffers, whole_lines(8 * addressing.registers))
     header = {"groups": stage.groups, "rows": stage.rows, "tile": stage.tile, "grain": stage.grain}
@@ -58,8 +58,8 @@ def _vectors_at_once(loop: steps.Pass, reduces: bool) -> int:
 
 
 class _Assembler:
-    def __init__(self, addressing: Addressing, target: Target) -> None:
-        self.at, self.target = addressing, target
+    def __init__(self, addressing: Addressing, processor: Processor) -> None:
+        self.at, self.processor = addressing, processor
         self.tile, self.tilings = addressing.stage.tile, addressing.schedule.tilings
         self.first: list[Instruction] = []
         self.last: list[Instruction] = []
@@ -116,7 +116,7 @@ class _Assembler:
         """Each thread's own sum, laid out as the result is. The region zeros it and adds it up."""
         if op not in self._accumulators:
             result, size = self.at.arrays[op], op.dtype.itemsize
-            unit = self.target.vector_bytes if has_lanes else size
+            unit = self.processor.vector_bytes if has_lanes else size
             buffer = self.at.scratch(product([*op.shape, unit]))
             strides = tuple(canonical(stride * (unit // size)) for stride in result.strides)
             self._accumulators[op] = Home(buffer, strides)
@@ -170,7 +170,7 @@ class _Assembler:
         extents, operands, counts = coalesced(frame.features, operands, others, own, summed)
         size, estimate = op.dtype.itemsize, self.at.schedule.estimate
         is_dense = counts[2] == 1 and operands[1].strides[-2:] == (extents[-1] * size, size)
-        streams = is_dense and estimate(*extents[-2:]) * size > self.target.cache_bytes // 4
+        streams = is_dense and estimate(*extents[-2:]) * size > self.processor.cache_bytes // 4
         kernel = products.WeightProduct(ELEMENTS[op.dtype], self.tile, counts[2], streams)
         return Instruction(kernel, extents, operands)
 
@@ -179,7 +179,7 @@ class _Assembler:
         op, pairs = terms[0], [self._outer_operands(op) for op in terms]
         extents, (out, *_), summed = pairs[0]
         tiles = [operand for _, operands, _ in pairs for operand in operands[1:]]
-        lanes, n = self.target.lanes(op.dtype.itemsize), len(extents) - summed - 1
+        lanes, n = self.processor.lanes(op.dtype.itemsize), len(extents) - summed - 1
         is_wide = isinstance(extents[n], int) and extents[n] >= 2 * lanes
         # A panel costs each term a transposition, but all terms share the adding up of lanes.
         is_tall = len(terms) == 1 or self.at.schedule.estimate(extents[n - 1]) >= 4 * lanes
@@ -212,9 +212,9 @@ class _Assembler:
     def _panel_sum(
         self, op: Op, extents: Sequence[Size], n: int, operands: Sequence[Operand]
     ) -> Instruction:
-        kind, lanes = products.PanelSum, self.target.lanes(op.dtype.itemsize)
+        kind, lanes = products.PanelSum, self.processor.lanes(op.dtype.itemsize)
         self._panel = self._panel or self.at.scratch(
-            self.tile * self.target.vector_bytes * kind.WIDEST * kind.MOST_PAIRS
+            self.tile * self.processor.vector_bytes * kind.WIDEST * kind.MOST_PAIRS
         )
         reusing = [i for i in range(n) if operands[2].strides[i] == 0]
         reusing.sort(key=lambda i: self.at.schedule.estimate(extents[i]))
@@ -256,7 +256,7 @@ class _Assembler:
         op, rows = tile.base, range(frame.groups, frame.first_feature)
         operands = [self.at.value(tile, frame), self.at.array(array, frame)]
         by_row = Operand(
-            Register.SCRATCH, None, 0, tuple(self.at.strides(self.at.arrays[array.base], array))
+            Register.SCRATCH, None, 0, tuple(self.at.arrays[array.base].strides_of(array))
         )
         row_extents, (by_row,), _ = coalesced(frame.extents, [by_row], rows)
         if by_row.strides == (op.dtype.itemsize,):
@@ -291,6 +291,6 @@ class _Assembler:
             extents.append(1)
             merged = [operand._replace(strides=(*operand.strides, 0)) for operand in merged]
         turns = merged[1].strides[-1] == size > 1 and estimate(extents[-1]) > _FEW_FEATURES
-        turns = turns and self.tile % self.target.lanes(size) == 0
+        turns = turns and self.tile % self.processor.lanes(size) == 0
         kernel = transfers.IndexedTransfer(_stored_element(op), self.tile, action, turns)
         return Instruction(kernel, extents, merged, entries)

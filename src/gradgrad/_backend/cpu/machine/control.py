@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from gradgrad._backend.cpu.machine.code import INT, POINTER, VOID, Emitter, Int, Reg, Type
+from gradgrad._backend.codegen.code import INT, POINTER, VOID, Emitter, Int, Reg, Type
+from gradgrad._backend.codegen.maths import cast
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
-from gradgrad._backend.cpu.machine.maths import cast
-from gradgrad._backend.target import Target
+from gradgrad._backend.cpu.processor import Processor
 
 HEADER = (
     *("length", "groups", "rows", "tile", "grain"),
@@ -114,7 +114,7 @@ class AddThreads(Kernel):
             at[0].pointer.store(total(at[1].pointer, Type(self.element, count)))
 
         def lanes(at: Sequence[Cursor]) -> None:
-            sums = total(at[1].pointer, Type("double", code.target.lanes(8)))
+            sums = total(at[1].pointer, Type("double", call.processor.lanes(8)))
             while sums.type.lanes > 1:
                 low, high = sums.pieces(sums.type.lanes // 2)
                 sums = low + high
@@ -123,7 +123,7 @@ class AddThreads(Kernel):
         if self.has_lanes:
             call.nest([0], call.operands, lanes)
         else:
-            call.blocks(0, code.target.lanes(number.itemsize), call.operands, numbers)
+            call.blocks(0, call.processor.lanes(number.itemsize), call.operands, numbers)
 
 
 class _Record:
@@ -142,13 +142,13 @@ class _Record:
 class Driver:
     """`void launch(int64 *call)`. The workspace's first word becomes 1 after a bad index."""
 
-    def module(self, name: str, target: Target) -> Emitter:
-        code = Emitter(target)
-        if target.is_windows:
+    def module(self, name: str, processor: Processor) -> Emitter:
+        code = Emitter()
+        if processor.is_windows:
             code.line(f'@text = private constant [23 x i8] c"{_NOWHERE}\\00"')
             code.line(f"@place = private global {_PLACE} {{i32 0, i32 2, i32 0, i32 0, ptr @text}}")
         # Intel's runtime first passes two pointers to the thread's numbers.
-        parameters = [POINTER] * (3 if target.is_windows else 1)
+        parameters = [POINTER] * (3 if processor.is_windows else 1)
         with code.function(f"{name}_team", *parameters) as (*_, shared):
             job = _Record(shared, _JOB)
             call = _Record(job("call", POINTER), CALL)
@@ -170,7 +170,9 @@ class Driver:
             call("workspace", POINTER).store(code.integer(0))
             team = Reg(code, POINTER, f"@{name}_team")
             code.loop(
-                regions.load(INT), lambda _, at: [_region(call, at, team, shared)], [regions.at(8)]
+                regions.load(INT),
+                lambda _, at: [_region(call, at, team, shared, processor)],
+                [regions.at(8)],
             )
         return code
 
@@ -179,7 +181,7 @@ def _tiles_in_group(header: _Record) -> Reg:
     return (header("rows") + header("tile") - 1) // header("tile")
 
 
-def _region(call: _Record, at: Reg, team: Reg, shared: Reg) -> Reg:
+def _region(call: _Record, at: Reg, team: Reg, shared: Reg, processor: Processor) -> Reg:
     code, header = at.code, _Record(at, HEADER)
     tiles = header("groups") * _tiles_in_group(header)
     workers = (tiles // header("grain")).intrinsic("smin", call("threads")).intrinsic("smax", 1)
@@ -188,7 +190,7 @@ def _region(call: _Record, at: Reg, team: Reg, shared: Reg) -> Reg:
     def fork(adds: int) -> None:
         for i, value in enumerate((call.pointer, at, workers, code.integer(adds))):
             shared.at(8 * i).store(value)
-        if code.target.is_windows:
+        if processor.is_windows:
             # It is variadic, but there pointers are passed alike either way.
             arguments = [Reg(code, POINTER, "@place"), code.constant(1, Type("i32")), team, shared]
         else:

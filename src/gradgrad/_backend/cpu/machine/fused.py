@@ -1,20 +1,23 @@
 """The kernel for a loop of elementwise operations and the sums that end it."""
 
-import ast
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any, ClassVar
 
 import torch
 
-from gradgrad._backend.cpu.machine.code import ELEMENTS, Int, Reg, Type, joined
+from gradgrad._backend.codegen.code import ELEMENTS, Int, Reg, Type, joined
+from gradgrad._backend.codegen.maths import FUNCTIONS, NEUTRAL, cast, evaluate
+from gradgrad._backend.cpu.library import (
+    SCALAR_FUNCTIONS,
+    VECTOR_FUNCTIONS,
+    scalar_symbol,
+    vector_symbol,
+)
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
-from gradgrad._backend.cpu.machine.maths import FUNCTIONS, cast
-
-_NEUTRAL = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
+from gradgrad._backend.cpu.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Fused(Kernel):
         axes = range(len(call.extents))
         kept = len(axes) - self.reduced
         rows = call.read(Register.ROWS)
-        reductions = [i for i, (_, combine) in enumerate(self.outputs) if combine in _NEUTRAL]
+        reductions = [i for i, (_, combine) in enumerate(self.outputs) if combine in NEUTRAL]
 
         def point(cursors: Sequence[Cursor], lane: Int, totals: Sequence[Reg]) -> list[Reg]:
             values = self._values(call, cursors, lane)
@@ -45,14 +48,15 @@ class Fused(Kernel):
                 if combine == "store":
                     pointer.at(lane * value.type.itemsize).store(value)
                 elif combine == "rows":
-                    _add_rows(pointer, code.first_lanes(rows - lane, self.lanes).select(value, 0))
+                    used = code.first_lanes(rows - lane, self.lanes)
+                    _add_rows(pointer, used.select(value, 0), call.processor.lanes(8))
                 else:
                     running[i] = FUNCTIONS[combine](running[i], value)
             return list(running.values())
 
         def lanes_at(cursors: Sequence[Cursor], lane: Int) -> None:
             starts = [
-                code.constant(_NEUTRAL[combine], self._type(self.terms[term][1]))
+                code.constant(NEUTRAL[combine], self._type(self.terms[term][1]))
                 for term, combine in map(self.outputs.__getitem__, reductions)
             ]
             pieces = call.nest(
@@ -82,26 +86,34 @@ class Fused(Kernel):
         return Type(ELEMENTS[dtype], self.lanes)
 
     def _values(self, call: Arguments, cursors: Sequence[Cursor], lane: Int) -> list[Reg]:
-        values: list[Reg] = []
-        for function, dtype, *arguments in self.terms:
-            kind = self._type(dtype)
-            if function == "number":
-                parse = float if kind.is_float else ast.literal_eval
-                value = call.code.constant(parse(arguments[0]), kind)
-            elif function == "input" and self.is_tiled[arguments[0]]:
-                value = cursors[arguments[0]].pointer.at(lane * kind.itemsize).load(kind)
-            elif function == "input":
-                value = cursors[arguments[0]].pointer.load(Type(kind.element)).splat(self.lanes)
-            elif function == "cast":
-                value = cast(values[arguments[0]], kind)
-            else:
-                value = FUNCTIONS[function](*(values[i] for i in arguments))
-            values.append(value)
-        return values
+        def load(i: int, kind: Type) -> Reg:
+            if self.is_tiled[i]:
+                return cursors[i].pointer.at(lane * kind.itemsize).load(kind)
+            return cursors[i].pointer.load(Type(kind.element)).splat(self.lanes)
+
+        names = (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS)
+        library = {name: partial(_library, call.processor, name) for name in names}
+        return evaluate(call.code, self.terms, self.lanes, load, FUNCTIONS | library)
 
 
-def _add_rows(pointer: Reg, value: Reg) -> None:
+def _library(processor: Processor, name: str, *arguments: Reg) -> Reg:
+    """A call of SLEEF inside PyTorch or, where that is absent, of the C library for each lane."""
+    code, kind = arguments[0].code, arguments[0].type
+    lanes = processor.lanes(kind.itemsize)
+    if processor.has_vector_library and name in VECTOR_FUNCTIONS and kind.lanes % lanes == 0:
+        function = vector_symbol(name, kind.element, processor.vector_bytes)
+        pieces = zip(*(argument.pieces(lanes) for argument in arguments), strict=True)
+        return joined([code.call(piece[0].type, function, piece) for piece in pieces])
+    number, function = Type(kind.element), scalar_symbol(name, kind.element)
+
+    def one_lane(lane: Reg, result: Reg) -> list[Reg]:
+        value = code.call(number, function, [a.lane(lane) for a in arguments])
+        return [result.with_lane(lane, value)]
+
+    return code.loop(kind.lanes, one_lane, arguments[:1])[0]
+
+
+def _add_rows(pointer: Reg, value: Reg, lanes: int) -> None:
     """Add to one vector of float64 sums, so that a million rows lose no digits."""
-    lanes = value.code.target.lanes(8)
     total = cast(reduce(add, value.pieces(lanes)), Type("double", lanes))
     pointer.store(pointer.load(total.type) + total)

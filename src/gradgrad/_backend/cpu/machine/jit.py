@@ -6,29 +6,26 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-import llvmlite
 import llvmlite.binding as llvm
 
-from gradgrad._backend import library
-from gradgrad._backend.cpu.machine import cache as disk
-from gradgrad._backend.cpu.machine.code import Emitter
-from gradgrad._backend.library import scalar_symbols, vector_symbols
-from gradgrad._backend.target import Target, symbol
+from gradgrad._backend.codegen import cache as disk
+from gradgrad._backend.codegen.code import Emitter
+from gradgrad._backend.cpu.library import scalar_symbols, vector_symbols
+from gradgrad._backend.cpu.processor import Processor, symbol
 
 
 class Compilable(Protocol):
-    def module(self, name: str, target: Target) -> Emitter: ...
+    def module(self, name: str, processor: Processor) -> Emitter: ...
 
 
 class _Library:
     """Kernels that were loaded together. LLVM frees their memory when this is freed."""
 
-    def __init__(self, objects: dict[Compilable, tuple[str, bytes]], target: Target) -> None:
-        self._engine = engine = _new_engine(target)
+    def __init__(self, objects: dict[Compilable, tuple[str, bytes]], processor: Processor) -> None:
+        self._engine = engine = _new_engine(processor)
         for _, code in objects.values():
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -46,7 +43,7 @@ class Addresses(dict[Compilable, int]):
 
 
 _lock = threading.RLock()
-_loaded: WeakValueDictionary[tuple[Compilable, Target], _Library] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple[Compilable, Processor], _Library] = WeakValueDictionary()
 # A program that is dropped and built again, as in a search over models, finds its kernels here.
 _recent: deque[_Library] = deque(maxlen=32)
 if hasattr(os, "register_at_fork"):
@@ -55,11 +52,11 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault", jit=True
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.cpu, features=processor.features, opt=2, codemodel="jitdefault", jit=True
     )
 
 
@@ -67,50 +64,44 @@ _machine = cache(_new_machine)
 
 
 @cache
-def _prepare(target: Target) -> None:
+def _prepare(processor: Processor) -> None:
     # Where a policy forbids executable memory, this raises. Running a kernel there would crash.
     llvm.check_jit_execution()
-    for name in scalar_symbols() + vector_symbols(target.vector_bytes):
+    for name in scalar_symbols() + vector_symbols(processor.vector_bytes):
         if address := symbol(name):
             llvm.add_symbol(name, address)
 
 
-def _new_engine(target: Target) -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+def _new_engine(processor: Processor) -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(processor))
 
 
-@cache
-def _versions() -> str:
-    """Everything beside a kernel and its target that decides its machine code."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py*")), Path(library.__file__)]
-    sources = b"".join(path.read_bytes() for path in paths)
-    return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(sources).hexdigest()}"
-
-
-def machine_code(kernel: Compilable, name: str, target: Target) -> bytes:
-    module = llvm.parse_assembly(str(kernel.module(name, target)))
-    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+def machine_code(kernel: Compilable, name: str, processor: Processor) -> bytes:
+    module = llvm.parse_assembly(str(kernel.module(name, processor)))
+    module.triple, module.data_layout = processor.triple, str(_machine(processor).target_data)
     module.verify()
-    return _machine(target).emit_object(module)
+    return _machine(processor).emit_object(module)
 
 
-def load(kernels: Iterable[Compilable], target: Target) -> Addresses:
+def load(kernels: Iterable[Compilable], processor: Processor) -> Addresses:
     with _lock:
-        _prepare(target)
+        _prepare(processor)
         libraries, objects, is_grown = {}, {}, False
         for kernel in dict.fromkeys(kernels):
-            if (known := _loaded.get((kernel, target))) is not None:
+            if (known := _loaded.get((kernel, processor))) is not None:
                 libraries[kernel] = known
                 continue
-            key = hashlib.sha256(f"{kernel} {target} {_versions()}".encode()).hexdigest()[:32]
+            key = hashlib.sha256(f"{kernel} {processor} {disk.versions()}".encode()).hexdigest()[
+                :32
+            ]
             if (code := disk.read(key)) is None:
-                code, is_grown = machine_code(kernel, f"k{key}", target), True
+                code, is_grown = machine_code(kernel, f"k{key}", processor), True
                 disk.write(key, code)
             objects[kernel] = f"k{key}", code
         if objects:
-            _recent.append(new := _Library(objects, target))
+            _recent.append(new := _Library(objects, processor))
             for kernel in objects:
-                libraries[kernel] = _loaded[kernel, target] = new
+                libraries[kernel] = _loaded[kernel, processor] = new
         if is_grown:
             disk.trim()
         return Addresses(libraries)

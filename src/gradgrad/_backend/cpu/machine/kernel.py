@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
-from gradgrad._backend.cpu.machine.code import INT, POINTER, Emitter, Int, Reg
-from gradgrad._backend.target import Target
+from gradgrad._backend.codegen.code import INT, POINTER, Emitter, Int, Reg
+from gradgrad._backend.cpu.processor import Processor
 
 
 class Register(IntEnum):
@@ -44,6 +44,7 @@ class Cursor(NamedTuple):
 @dataclass(frozen=True)
 class Arguments:
     code: Emitter
+    processor: Processor
     registers: Reg
     fields: Reg
     extents: list[Int]
@@ -112,8 +113,8 @@ class Specialised(NamedTuple):
     strides: tuple[Known, ...]
     extras: Known
 
-    def module(self, name: str, target: Target) -> Emitter:
-        code = Emitter(target)
+    def module(self, name: str, processor: Processor) -> Emitter:
+        code = Emitter()
         with code.function(name, POINTER, POINTER) as (registers, fields):
             position = iter(range(0, 1 << 30, 8))
 
@@ -130,5 +131,5 @@ class Specialised(NamedTuple):
             ]
             extras = numbers(self.extras)
             rest = fields.at(next(position))
-            self.kernel.emit(Arguments(code, registers, rest, extents, operands, extras))
+            self.kernel.emit(Arguments(code, processor, registers, rest, extents, operands, extras))
         return code

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gradgrad._backend.cpu.machine.code import Int, Reg, Type
+from gradgrad._backend.codegen.code import Int, Reg, Type
+from gradgrad._backend.codegen.storage import CACHE_LINE
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
 from gradgrad._backend.cpu.machine.shuffles import lane_sums, transposed
-from gradgrad._backend.target import CACHE_LINE
 
 
 def _block_height(registers: int, width: int) -> int:
@@ -29,8 +29,8 @@ class WeightProduct(Kernel):
 
     def emit(self, call: Arguments) -> None:
         code, number = call.code, Type(self.element)
-        vector = Type(self.element, code.target.lanes(number.itemsize))
-        offsets = range(0, self.tile * number.itemsize, code.target.vector_bytes)
+        vector = Type(self.element, call.processor.lanes(number.itemsize))
+        offsets = range(0, self.tile * number.itemsize, call.processor.vector_bytes)
         n = len(call.extents) - self.summed - 1
 
         def block(cursors: Sequence[Cursor], height: int) -> None:
@@ -55,7 +55,7 @@ class WeightProduct(Kernel):
                 for offset in offsets:
                     cursors[2].moved(n, i).pointer.at(offset).store(next(sums))
 
-        most = _block_height(code.target.registers, len(offsets))
+        most = _block_height(call.processor.registers, len(offsets))
         call.nest(range(n), call.operands, lambda at: call.blocks(n, most, at, block))
 
 
@@ -73,13 +73,13 @@ class DotSum(Kernel):
 
     def emit(self, call: Arguments) -> None:
         code, number = call.code, Type(self.element)
-        vector = Type(self.element, code.target.lanes(number.itemsize))
+        vector = Type(self.element, call.processor.lanes(number.itemsize))
         m = len(call.extents) - self.summed - 2
         n = m + 1
 
         def block(cursors: Sequence[Cursor], height: int, width: int) -> None:
             def step(at: Sequence[Cursor], i: Int, sums: Sequence[Reg]) -> list[Reg]:
-                offset = i * code.target.vector_bytes
+                offset = i * call.processor.vector_bytes
                 for a, b in zip(at[::2], at[1::2], strict=True):
                     lefts = [a.moved(m, j).pointer.at(offset).load(vector) for j in range(height)]
                     rights = [b.moved(n, j).pointer.at(offset).load(vector) for j in range(width)]
@@ -102,7 +102,7 @@ class DotSum(Kernel):
                 pointer.store(pointer.load(piece.type) + piece)
 
         def rows(cursors: Sequence[Cursor], height: int) -> None:
-            widest = 4 if code.target.registers == 32 else 3
+            widest = 4 if call.processor.registers == 32 else 3
             call.blocks(n, widest, cursors, lambda at, width: block(at, height, width))
 
         call.nest(range(m), call.operands, lambda at: call.blocks(m, 4, at, rows))
@@ -125,8 +125,8 @@ class PanelSum(Kernel):
     MOST_PAIRS = 6  # Their panels must stay in the fastest cache.
 
     def emit(self, call: Arguments) -> None:
-        code, number, size = call.code, Type(self.element), call.code.target.vector_bytes
-        vector = Type(self.element, code.target.lanes(number.itemsize))
+        code, number, size = call.code, Type(self.element), call.processor.vector_bytes
+        vector = Type(self.element, call.processor.lanes(number.itemsize))
         m, n = len(call.extents) - 2, len(call.extents) - 1
         rows, room = call.read(Register.ROWS), call.operands[1].pointer
 
@@ -169,14 +169,14 @@ class PanelSum(Kernel):
             panels = [room.at(i * self.tile * width * size) for i in range(len(pairs) // 2)]
             for b, panel in zip(pairs[1::2], panels, strict=True):
                 fill(b, panel, width)
-            most = _block_height(code.target.registers, width)
+            most = _block_height(call.processor.registers, width)
             call.nest(
                 range(m - self.reusing, m),
                 [out, *pairs[::2]],
                 lambda start: call.blocks(m, most, start, partial(block, panels, width)),
             )
 
-        widest = self.WIDEST * code.target.registers // 32
+        widest = self.WIDEST * call.processor.registers // 32
         call.nest(
             range(m - self.reusing),
             [call.operands[0], *call.operands[2:]],

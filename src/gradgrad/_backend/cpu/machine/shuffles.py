@@ -6,7 +6,7 @@ blocks. Any other may take several. So each job here is done first within blocks
 
 from collections.abc import Sequence
 
-from gradgrad._backend.cpu.machine.code import Reg, joined
+from gradgrad._backend.codegen.code import Reg, joined
 
 _BLOCK_BYTES = 16
 

@@ -7,7 +7,7 @@ from math import gcd
 from operator import add
 from typing import ClassVar
 
-from gradgrad._backend.cpu.machine.code import INT, Int, Reg, Type
+from gradgrad._backend.codegen.code import INT, Int, Reg, Type
 from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
 from gradgrad._backend.cpu.machine.shuffles import transposed
 
@@ -28,7 +28,7 @@ class ContiguousTransfer(Kernel):
 
     def emit(self, call: Arguments) -> None:
         code, size = call.code, Type(self.element).itemsize
-        vector = Type(self.element, gcd(code.target.lanes(max(size, 4)), self.tile))
+        vector = Type(self.element, gcd(call.processor.lanes(max(size, 4)), self.tile))
         first, rows = call.read(Register.FIRST_ROW), call.read(Register.ROWS)
 
         def move(cursors: Sequence[Cursor], lane: Int, masked: bool) -> None:
@@ -99,7 +99,7 @@ class IndexedTransfer(Kernel):
 
     def _blocks(self, call: Arguments, tile: Cursor, array: Cursor, index: Cursor) -> None:
         code, size = call.code, Type(self.element).itemsize
-        lanes, width = code.target.lanes(size), code.integer(call.extents[-1])
+        lanes, width = call.processor.lanes(size), code.integer(call.extents[-1])
         vector = Type(self.element, lanes)
 
         def block(lane: Int, rows: Sequence[Reg], start: Int, is_whole: bool) -> None:

@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gradgrad._backend.cpu.machine import cache, jit
-from gradgrad._backend.target import host
+from gradgrad._backend.codegen import cache
+from gradgrad._backend.cpu.machine import jit
+from gradgrad._backend.cpu.processor import host
 from tests.backend.harness import Compiled
 
 
@@ -41,7 +42,7 @@ def test_a_second_process_compiles_nothing(folder, compiles):
 def test_another_processor_or_version_has_its_own_entries(folder, compiles, monkeypatch):
     count = compiles()
     assert compiles(replace(host(), features=host().features + ",-sha")) == count
-    monkeypatch.setattr(jit, "_versions", lambda: "newer")
+    monkeypatch.setattr(cache, "versions", lambda: "newer")
     assert compiles() == count
 
 

@@ -4,8 +4,7 @@ import sympy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradgrad._backend.cpu.assemble.storage import Buffer, allocate, laid_out
-from gradgrad._backend.target import CACHE_LINE
+from gradgrad._backend.codegen.storage import CACHE_LINE, Buffer, allocate, laid_out
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
 LIVES = st.tuples(st.sampled_from([4, 64, 100, 12 * ROWS]), st.integers(0, 6), st.integers(0, 3))

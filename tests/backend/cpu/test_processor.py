@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from gradgrad._backend.target import library_names
+from gradgrad._backend.cpu.processor import library_names
 
 # The libraries in PyTorch's wheels, and those that hold what native code calls.
 WHEELS = {

@@ -5,7 +5,13 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import sympy
+import torch
 
 LIMIT = 128 << 20
 _DIGEST = hashlib.sha256().digest_size
@@ -16,6 +22,16 @@ def folder() -> Path:
         return Path(chosen)
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or Path.home() / ".cache") / "gradgrad"
+
+
+@cache
+def versions() -> str:
+    """The libraries and the source that decide what an entry holds. Every key includes this."""
+    package = Path(__file__).parents[2]
+    paths = (p for part in ("_backend", "_ir", "_torch") for p in (package / part).rglob("*.py*"))
+    sources = b"".join(p.read_bytes() for p in sorted(paths) if p.parent.name != "__pycache__")
+    libraries = torch.__version__, sympy.__version__, llvmlite.__version__, llvm.llvm_version_info
+    return f"{libraries} {hashlib.sha256(sources).hexdigest()}"
 
 
 def _seal(key: str, code: bytes) -> bytes:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gradgrad as gg
-from gradgrad._backend.cpu import listings, native
+from gradgrad._backend.codegen import cache, listings, plans
 from tests.backend.harness import Compiled, threads
 
 
@@ -11,11 +11,11 @@ def schedules(tmp_path, monkeypatch):
     """Checks a function as a new process would run it, and gives how often it was scheduled."""
     monkeypatch.setenv("GRADGRAD_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(listings, "_FEWEST_NODES", 0)
-    make_schedule = native.make_schedule
+    make_schedule = plans.make_schedule
 
     def run(fn, rows=100, **options):
         made = []
-        monkeypatch.setattr(native, "make_schedule", lambda *a: made.append(a) or make_schedule(*a))
+        monkeypatch.setattr(plans, "make_schedule", lambda *a: made.append(a) or make_schedule(*a))
         Compiled(fn, torch.randn(rows, 3, requires_grad=True), **options).check()
         return len(made)
 
@@ -39,7 +39,7 @@ def test_whatever_decides_a_plan_has_an_entry_of_its_own(schedules, monkeypatch)
     assert schedules(loss(), rows=5000)
     with threads(torch.get_num_threads() + 1):
         assert schedules(loss())
-    monkeypatch.setattr(listings, "_versions", lambda: "newer")
+    monkeypatch.setattr(cache, "versions", lambda: "newer")
     assert schedules(loss())
 
 

@@ -1,22 +1,16 @@
-"""Elementwise functions on vectors.
+"""Elementwise functions on numbers and on vectors of them, as far as every target has the same.
 
-The exponentials and logarithms are series, inlined. The others call the SLEEF library inside
-PyTorch, or, where that is absent, the C library once for each lane.
+The exponentials and logarithms are series, inlined. Each target brings its own sines and their kin.
 """
 
+import ast
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gradgrad._backend.cpu.machine.code import Reg, Type, joined
-from gradgrad._backend.library import (
-    SCALAR_FUNCTIONS,
-    VECTOR_FUNCTIONS,
-    scalar_symbol,
-    vector_symbol,
-)
+from gradgrad._backend.codegen.code import ELEMENTS, Emitter, Reg, Type
 
 
 class _Format(NamedTuple):
@@ -117,22 +111,6 @@ def _log1p(x: Reg) -> Reg:
     return _log(rounded, (x - (rounded - 1)) / rounded).intrinsic("copysign", x)
 
 
-def _library(name: str, *arguments: Reg) -> Reg:
-    code, kind = arguments[0].code, arguments[0].type
-    lanes = code.target.lanes(kind.itemsize)
-    if code.target.has_vector_library and name in VECTOR_FUNCTIONS and kind.lanes % lanes == 0:
-        function = vector_symbol(name, kind.element, code.target.vector_bytes)
-        pieces = zip(*(argument.pieces(lanes) for argument in arguments), strict=True)
-        return joined([code.call(piece[0].type, function, piece) for piece in pieces])
-    number, function = Type(kind.element), scalar_symbol(name, kind.element)
-
-    def one_lane(lane: Reg, result: Reg) -> list[Reg]:
-        value = code.call(number, function, [a.lane(lane) for a in arguments])
-        return [result.with_lane(lane, value)]
-
-    return code.loop(kind.lanes, one_lane, arguments[:1])[0]
-
-
 def _extreme(beats: Callable[[Reg, Reg], Reg], x: Reg, y: Reg) -> Reg:
     return (beats(x, y) | x.ne(x)).select(x, y)
 
@@ -176,5 +154,30 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
     **SERIES,
-    **{name: partial(_library, name) for name in (*VECTOR_FUNCTIONS, *SCALAR_FUNCTIONS)},
 }
+# What each kind of reduction starts from.
+NEUTRAL = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
+
+
+def evaluate(
+    code: Emitter,
+    terms: Sequence[tuple[Any, ...]],
+    lanes: int,
+    load: Callable[[int, Type], Reg],
+    functions: Mapping[str, Callable[..., Reg]],
+) -> list[Reg]:
+    """The value of each term of a fused loop. `load` gives the input with a given number."""
+    values: list[Reg] = []
+    for function, dtype, *arguments in terms:
+        kind = Type(ELEMENTS[dtype], lanes)
+        if function == "number":
+            parse = float if kind.is_float else ast.literal_eval
+            value = code.constant(parse(arguments[0]), kind)
+        elif function == "input":
+            value = load(arguments[0], kind)
+        elif function == "cast":
+            value = cast(values[arguments[0]], kind)
+        else:
+            value = functions[function](*(values[i] for i in arguments))
+        values.append(value)
+    return values

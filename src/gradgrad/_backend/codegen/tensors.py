@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradgrad._backend.cpu.assemble.storage import laid_out
+from gradgrad._backend.codegen.storage import laid_out
 from gradgrad._backend.lower.builder import source_view
 from gradgrad._backend.lower.views import View
 from gradgrad._backend.source import Code, Source
@@ -21,19 +21,26 @@ class UnexpectedInput(Exception):
 
 
 def dense(
-    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, order: tuple[int, ...] | None
+    tensor: torch.Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    order: tuple[int, ...] | None,
+    device: torch.device | None = None,
 ) -> torch.Tensor:
-    """`tensor` with its numbers side by side in memory, so that native code may read them."""
-    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+    """`tensor` with its numbers side by side in memory, so that native code may read them.
+
+    Without `device` it must be on the CPU, which is quicker to ask.
+    """
+    if tensor.shape != shape or tensor.dtype is not dtype or tensor.layout is not torch.strided:
         raise UnexpectedInput
-    if tensor.layout is not torch.strided:
+    if not (tensor.is_cpu if device is None else tensor.device == device):
         raise UnexpectedInput
     if order:
         tensor = tensor.permute(order)
     # A lazily negated tensor, or one of lazy zeros, does not hold its values.
     if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
         return tensor
-    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -64,8 +71,8 @@ def held_for(view: View, value: Value) -> Held:
 
 
 class Tensors:
-    def __init__(self, source: Source, held: dict[Op, Held]) -> None:
-        self.source, self.held = source, held
+    def __init__(self, source: Source, held: dict[Op, Held], device: torch.device) -> None:
+        self.source, self.held, self.device = source, held, device
         self.names: dict[Op, Code] = {}
         self._dense: dict[Op, Code] = {}
 
@@ -78,8 +85,9 @@ class Tensors:
             source = self.source
             if isinstance(op, Given):
                 self._dense[op], value = Code(f"d{len(self._dense)}"), op.value
+                device = None if value.device.type == "cpu" else value.device
                 made = source.call(
-                    dense, (self.name(op), value.shape, value.dtype, value.order), {}
+                    dense, (self.name(op), value.shape, value.dtype, value.order, device), {}
                 )
             else:
                 self._dense[op], (_, view, order) = self.name(op), self.held[op]
@@ -90,8 +98,9 @@ class Tensors:
         return self._dense[op]
 
     def _empty(self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype) -> Code:
-        options: dict[str, Any] = {"dtype": dtype, "device": torch.device("cpu")}
-        if isinstance(count := product(shape), int) and count <= _SMALL:
+        options: dict[str, Any] = {"dtype": dtype, "device": self.device}
+        count = product(shape)
+        if self.device.type == "cpu" and isinstance(count, int) and count <= _SMALL:
             # PyTorch takes longer to read these arguments than to make the tensor.
             model = torch.empty_strided(shape, strides, **options).zero_()
             return self.source.call(torch.empty_like, [model], {})
@@ -107,12 +116,20 @@ class Tensors:
         """`view` as a tensor; with `in_order`, dense in the order that the trace gave `value`."""
         op, source = view.base, self.source
         order = tuple(value.order or range(len(view.dims)))
-        if isinstance(op, Given) and view == source_view(op) and op.value.order == value.order:
+        is_moved = isinstance(op, Given) and op.value.device != value.device
+        if (
+            isinstance(op, Given)
+            and not is_moved
+            and view == source_view(op)
+            and op.value.order == value.order
+        ):
             return self.name(op)
         if op in self.held and (view, order) == (self.held[op].view, tuple(self.held[op].order)):
             return self.name(op)
-        if isinstance(op, Number):
-            made = source.call(torch.full, ((), op.value), {"dtype": op.dtype, "device": "cpu"})
+        if isinstance(op, Number) or is_moved:
+            number = op.value if isinstance(op, Number) else Code(f"{self.name(op)}.item()")
+            options = {"dtype": op.dtype, "device": value.device}
+            made = source.call(torch.full, ((), number), options)
             text = Code(f"{made}.expand({source.text(view.shape)})")
         else:
             text = self._strided(view)

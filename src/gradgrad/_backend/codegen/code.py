@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradgrad._backend.target import Target
-
 ELEMENTS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.bool: "i1"}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 _BYTES = {"float": 4, "double": 8, "i64": 8, "i32": 4, "i8": 1, "i1": 1, "ptr": 8}
@@ -167,8 +165,7 @@ def joined(vectors: Sequence[Reg]) -> Reg:
 class Emitter:
     """One module, written a function at a time."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self) -> None:
         self._declared: dict[str, str] = {}
         self._lines: list[str] = []
         self._count = 0

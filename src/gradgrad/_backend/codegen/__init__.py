@@ -1,0 +1,1 @@
+"""What the CPU and the GPU share, from a schedule on: memory, LLVM text and the cache."""
