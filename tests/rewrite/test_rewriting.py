@@ -282,3 +282,64 @@ def test_the_weights_behind_a_dropped_derivative_get_zeros(drop):
     gg.compile(lambda x: drop(d(d(net(x)[:, 0], x)[:, 2], x)).sin().sum())(x).backward()
     for weight in (net.inner.weight, net.inner.bias, net.outer.weight):
         torch.testing.assert_close(weight.grad, torch.zeros_like(weight))
+
+
+BRANCHES = {
+    "relu": lambda z: z.relu(),
+    "abs": lambda z: z.abs(),
+    "clamp": lambda z: z.clamp(-0.5, 0.5),
+    "floor": lambda z: z.floor() * z,
+    "prelu": lambda z: nn.functional.prelu(z, z.new_full((1,), 0.25)),
+    "first power": lambda z: z**1,
+    "square": lambda z: z**2,
+    "product": lambda z: z * z,
+    "where": lambda z: torch.where(z > 0, z, 0.1 * z),
+}
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_a_branch_with_no_curvature_gets_zeros_where_reverse_mode_gives_them(branch):
+    waves, other, x = Waves(), Waves(), points()
+    weights = [*waves.parameters(), *other.parameters()]
+
+    def net(x):
+        return waves(x) + other.outer(BRANCHES[branch](other.inner(x)))
+
+    loss = loss_of(laplacian_in_a_loop, net)
+    got, right = (
+        torch.autograd.grad(each(x), weights, allow_unused=True)
+        for each in (gg.compile(loss, strict=True), loss)
+    )
+    torch.testing.assert_close(got, right)
+
+
+def bump(z):
+    return torch.exp(-0.5 * z**2)
+
+
+# Each has a scale at which products of the inner derivatives overflow float32, and says whether
+# it is rewritten all the same.
+SATURATING = {
+    "gompertz": (lambda z: (-(50 * z).exp()).exp(), 1.65, False),
+    "sigmoid by hand": (lambda z: 1 / (1 + (50 * z).exp()), 1.65, False),
+    "clamped": (lambda z: (50 * z).cosh().clamp(max=2), 1.65, False),
+    "power": (lambda z: (z**8).tanh(), 900, True),
+    "products": (lambda z: (lambda y: y * y * y * y)(z * z).sigmoid(), 900, True),
+    "softmax": (lambda z: (z**8).softmax(1), 900, True),
+    "pole": (lambda z: (-1 / z**2).exp(), 1e-7, True),
+    "bumps": (lambda z: bump(bump(z)), 900, True),
+}
+
+
+@pytest.mark.parametrize("name", SATURATING)
+def test_data_that_saturate_later_stay_finite(name):
+    (feature, scale, is_rewritten), waves = SATURATING[name], Waves().float()
+    plain = loss_of(laplacian_in_a_loop, lambda x: waves(feature(x)))
+    compiled, x = gg.compile(plain, strict=True), torch.linspace(0.5, 1, 21).view(7, 3)
+    weights = [*waves.inner.parameters(), waves.outer.weight]
+    assert (TAYLOR in compiled.explain(x / 50)) == is_rewritten
+    for batch in (x / 50, x / 50, x * scale * 0.6, x * scale):
+        got, right = ((y := f(batch), *torch.autograd.grad(y, weights)) for f in (compiled, plain))
+        assert right[0].isfinite()
+        for a, b in zip(got, right, strict=True):
+            torch.testing.assert_close(a[b.isfinite()], b[b.isfinite()], rtol=1e-3, atol=1e-4)

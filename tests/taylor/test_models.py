@@ -150,3 +150,18 @@ def test_a_checkpointed_block_runs_once():
 
     gg.laplacian(lambda x: checkpoint(block, x, use_reentrant=False))(torch.randn(2, 3))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("f", "curvature"),
+    [
+        (lambda t: (-t.exp()).exp(), lambda t: (2 * t - t.exp()).exp() - (t - t.exp()).exp()),
+        (lambda t: 1 / (1 + t.exp()), lambda t: (t / 2).tanh() / (t / 2).cosh() ** 2 / 4),
+        (lambda t: (1 + t.exp()).log(), lambda t: 1 / (t / 2).cosh() ** 2 / 4),
+    ],
+    ids=["gompertz", "sigmoid", "softplus"],
+)
+def test_a_saturated_function_has_a_finite_curvature_in_float32(f, curvature):
+    t = torch.linspace(-80, 80, 81)
+    got = gg.taylor(f, t, torch.ones_like(t), 2)[2]
+    torch.testing.assert_close(got, curvature(t.double()).float())

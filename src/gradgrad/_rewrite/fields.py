@@ -15,25 +15,19 @@ from gradgrad._effects.walk import upstream
 from gradgrad._ir.graph import Size
 from gradgrad._operators.row_layout import RowLayout, follow_rows
 from gradgrad._rewrite.columns import FLOATS
-from gradgrad._taylor import elementwise, linear
-from gradgrad._taylor.step import RULES, node_kinds
-from gradgrad._torch.nodes import Saved, kind_of, results_of
+from gradgrad._rewrite.hazards import is_tame, may_overflow
+from gradgrad._taylor import linear
+from gradgrad._taylor.growth import PRODUCTS
+from gradgrad._taylor.step import node_kinds
+from gradgrad._torch.nodes import kind_of, results_of
 from gradgrad._torch.symbolic import expression
 
 Edge = tuple[Node, int]
 
 _MOST_COLUMNS, _MOST_COORDINATES = 32, 256
-PRODUCTS = frozenset(node_kinds("Mm Addmm Bmm Baddbmm Mv Convolution"))
 _RESHAPES = frozenset(node_kinds(f"{linear.RESHAPES} Slice SliceBackward"))
 # A cut before one of these serves every column, so that sums of their derivatives can merge.
 _MOVES = _RESHAPES | {*node_kinds("Select Alias Clone Index")}
-# A finite value may have an infinite slope. Reverse mode confines that to the columns that it
-# touches, but Taylor mode would multiply it by the zeros of every other direction.
-_STEEP = {*node_kinds(f"Sqrt Std LinalgVectorNorm {elementwise.CURVED}")} - {
-    *node_kinds("""
-        Addcmul Asinh Atan Celu Celu:1 Elu Elu:1 Lerp Lerp:1 LogSigmoid Logaddexp Mish Tan
-    """)
-}
 
 
 class Unproved(Exception):
@@ -111,7 +105,7 @@ class Ancestry:
         if about.dtype not in FLOATS or kinds != {(about.dtype, about.device)}:
             return None
         axes = [axis for axis in range(rows) if shape[axis] != 1]
-        is_proved = axes and all(map(_has_a_tame_rule, body))
+        is_proved = axes and all(map(is_tame, body)) and not may_overflow(nodes)
         return body if is_proved and all(_keeps(a, target, field, body) for a in axes) else None
 
     def cuts(self, outputs: Sequence[Edge], targets: Sequence[Edge]) -> list[Node]:
@@ -139,12 +133,6 @@ class Ancestry:
 
     def _only_moves(self, node: Node, targets: Sequence[Edge]) -> bool:
         return kind_of(node) in _MOVES and self._is_field(node.next_functions[0][0], targets)  # type: ignore[arg-type]
-
-
-def _has_a_tame_rule(node: Node) -> bool:
-    if (kind := kind_of(node)) == "PowBackward0":
-        return type(exponent := Saved(node).exponent) in (int, float) and exponent % 1 == 0
-    return kind in RULES and kind not in _STEEP
 
 
 def _keeps(axis: int, target: Edge, field: Node, body: Iterable[Node]) -> bool:

@@ -7,10 +7,11 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from gradgrad._rewrite.fields import PRODUCTS
 from gradgrad._rewrite.forms import Coordinate, Derivative
 from gradgrad._rewrite.gradients import Gradients
+from gradgrad._rewrite.hazards import may_give_zeros
 from gradgrad._taylor import ChannelPlan, Polynomial, plan_channels
+from gradgrad._taylor.growth import PRODUCTS
 from gradgrad._torch.nodes import kind_of
 
 Operator = frozenset[tuple[tuple[Coordinate, ...], Fraction]]
@@ -37,6 +38,7 @@ class TaylorPass:
     calls: set[int]
     reverse_cost: int  # In passes through the body.
     is_proved: bool
+    may_omit_zeros: bool  # Whether a weight may get no gradient, where reverse mode gives zeros.
 
     @cached_property
     def coordinates(self) -> list[Coordinate]:
@@ -93,12 +95,15 @@ def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]
     paths: dict[int, dict[int, tuple[int, ...]]] = {field: {} for field in fields}
     # A derivative depends on what lies in its body in a way that differs between the modes.
     by = {node for node, _ in gradients.targets}
+    order = max((len(way) for operator in operators for way, _ in operator), default=0)
+    may_omit_zeros = False
     for target in {target for field, target in gradients.pairs if field in fields}:
         for field in fields:
             node, edge = gradients.fields[field], gradients.targets[target]
             if ancestry.depends(node, edge):
                 body = ancestry.body(node, edge)
                 is_proved &= body is not None and by.isdisjoint(body)
+                may_omit_zeros |= any(may_give_zeros(each, order) for each in body or ())
                 paths[field][target] = ancestry.path(node, edge)
     is_proved &= by.isdisjoint(ancestry.derived)
     pulls = defaultdict(set)
@@ -109,4 +114,4 @@ def _pass(gradients: Gradients, fields: set[int], used: dict[int, set[Operator]]
     cost = sum(
         2 ** (max(order for order, _ in own) - 1) for own in {*map(frozenset, pulls.values())}
     )
-    return TaylorPass(paths, operators, set(pulls), cost, is_proved)
+    return TaylorPass(paths, operators, set(pulls), cost, is_proved, may_omit_zeros)

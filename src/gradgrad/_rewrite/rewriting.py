@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradgrad._effects.walk import leaves_below
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._rewrite.gradients import Gradients, Supply, blank
@@ -41,6 +42,13 @@ def in_taylor_mode(
         gradients.finish(values)
         return trace, values, passes_of(gradients)
 
+    def reached_in_reverse_mode() -> list[frozenset[int]]:
+        """For each output, the inputs that would get a gradient from it, if only one of zeros."""
+        trace = Trace(structure, numbers, labels)
+        with trace.running():
+            values = structure.replay(trace.inputs, trace.numbers, outputs)
+        return leaves_below(values, trace.inputs)
+
     if sum(getattr(op, "func", None) is torch.autograd.grad for op, _ in structure.calls) < 2:
         return None
     spared: set[int] = set()
@@ -54,7 +62,10 @@ def in_taylor_mode(
                 spared.update(*(each.calls for each in losers))
                 continue
             trace, values, needed = run(FromChannels(passes), spared)
-            return Rewritten(trace, values, _account(passes)) if needed == passes else None
+            is_same = needed == passes
+            if is_same and any(each.may_omit_zeros for each in passes):
+                is_same = leaves_below(values, trace.inputs) == reached_in_reverse_mode()
+            return Rewritten(trace, values, _account(passes)) if is_same else None
     return None
 
 

@@ -7,21 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgrad._taylor.jets import Jet, Series, add
+from gradgrad._taylor.jets import Jet, add, weighted_sum
 from gradgrad._taylor.linear import from_end, reduced_axes
 from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
 
 
-def _weights(step: JetNode, softmax: Tensor, axes: Sequence[int]) -> tuple[Jet, Jet]:
-    """The jets of `softmax * exp(x - x0)` and of its sum, whose value is one."""
-    ones = Series([(1.0, None)] * step.algebra.order, softmax)
-    weights = step.algebra.compose({c: t.to(softmax.dtype) for c, t in step.full().items()}, ones)
-    return weights, {c: t.sum([*axes], keepdim=True) for c, t in weights.items()}
+def _softmax_jets(step: JetNode, y: Tensor, axes: Sequence[int], *, both: bool) -> tuple[Jet, Jet]:
+    """The jets of `s = logsumexp(x)` and of `y = softmax(x)`: `ds = sum(y dx)`, `dy = y d(x - s)`.
+
+    Without `both`, the second is only as complete as the first needs.
+    """
+    algebra, x = step.algebra, {c: t.to(y.dtype) for c, t in step.full().items()}
+    log_sum: Jet = {}
+    shifted: Jet = {}
+    softmax: Jet = {}
+    read = {term.right for c in algebra.carried for term in algebra.channels.splits[c]}
+    for c in algebra.carried:
+        if terms := algebra.chain_terms(c, x, y, softmax):
+            log_sum[c] = weighted_sum(terms).sum([*axes], keepdim=True)
+            if both or c in read:
+                shifted[c] = x[c] - log_sum[c] if c in x else -log_sum[c]
+                softmax[c] = weighted_sum(algebra.chain_terms(c, shifted, y, softmax))
+    return log_sum, softmax
 
 
 def _log_sum(step: JetNode, softmax: Tensor, axes: Sequence[int]) -> Jet:
-    log_at_one = [((-1.0) ** k * math.factorial(k), None) for k in range(step.algebra.order)]
-    return step.algebra.compose(_weights(step, softmax, axes)[1], Series(log_at_one))
+    return _softmax_jets(step, softmax, axes, both=False)[0]
 
 
 @rule("Softmax SafeSoftmax")
@@ -29,8 +40,7 @@ def _softmax(step: JetNode) -> Any:
     if not step.shape:
         return {}
     y = step.saved.result
-    weights, total = _weights(step, y, [from_end(step.saved.dim, y.dim())])
-    return step.algebra.divide(weights, total, y, torch.mul, lambda t: t)
+    return _softmax_jets(step, y, [from_end(step.saved.dim, y.dim())], both=True)[1]
 
 
 @rule("LogSoftmax")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._taylor.jets import Jet, Series, add
-from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
+from gradgrad._taylor.step import FAST, RULES, JetNode, node_kinds, rule
 from gradgrad._torch.nodes import Saved
 
 Derivative = tuple[float, Tensor | None]
@@ -227,7 +227,9 @@ _EXPANSIONS: dict[str, Callable[[Saved], Expansion | None]] = {
 
 def _expanding(expand: Callable[[Saved], Expansion | None]) -> Callable[[JetNode], Any]:
     def compose(step: JetNode) -> Any:
-        if (expansion := expand(step.saved)) is None:
+        # The chain rule scales each derivative by the slope before it meets another.
+        may_overflow = step.growth == FAST and step.algebra.order > 1
+        if may_overflow or (expansion := expand(step.saved)) is None:
             return _from_slopes(step)
         factor, derivatives = expansion
         series = Series(list(islice(derivatives, step.algebra.order)), factor)

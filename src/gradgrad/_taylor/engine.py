@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 from gradgrad._effects.walk import upstream
 from gradgrad._taylor.channels import Channels
 from gradgrad._taylor.fallback import by_reverse_mode
+from gradgrad._taylor.growth import growth_of
 from gradgrad._taylor.jets import Algebra, Jet
 from gradgrad._taylor.step import RULES, JetNode
 from gradgrad._torch.nodes import Edges, NotSaved, Saved, kind_of, results_of
@@ -62,6 +63,7 @@ class _Jets:
         self, jets: dict[Any, list[Jet]], outer: "_Jets | None", view: Callable[[Jet], Jet]
     ) -> None:
         self.jets = jets  # An empty list marks a node that does not vary.
+        self.growths: dict[Any, int] = {}
         self._outer, self._view = outer, view
 
     def __contains__(self, node: object) -> bool:
@@ -73,6 +75,11 @@ class _Jets:
         if node is None or self._outer is None:
             return {}
         return self._view(self._outer.at(node, place))
+
+    def growth(self, node: Node | None) -> int:
+        if node in self.jets or self._outer is None:
+            return self.growths.get(node, 1)  # A seed is an input.
+        return self._outer.growth(node)
 
 
 def _follow(
@@ -94,7 +101,7 @@ def _follow(
         jets[node] = _pushed(node, edges, table, algebra)
         for parent, _ in edges:
             if last_reader[parent] is node and jets.get(parent) and parent not in kept:
-                del jets[parent]
+                del jets[parent], table.growths[parent]
     return [table.at(t.grad_fn, t.output_nr) for t in tensors]
 
 
@@ -102,8 +109,10 @@ def _pushed(node: Node, edges: Edges, table: _Jets, algebra: Algebra) -> list[Je
     inputs = [table.at(parent, place) for parent, place in edges]
     if not any(inputs):
         return []
-    follow = partial(_follow, table)
-    return _apply(JetNode(node, edges, Saved(node), inputs, results_of(node), algebra, follow))
+    growths = [table.growth(e[0]) if jet else None for e, jet in zip(edges, inputs, strict=True)]
+    table.growths[node] = growth_of(node, growths)
+    context = algebra, partial(_follow, table), max(growth or 0 for growth in growths)
+    return _apply(JetNode(node, edges, Saved(node), inputs, results_of(node), *context))
 
 
 def _apply(step: JetNode) -> list[Jet]:

@@ -130,14 +130,14 @@ class Algebra:
 
     def chain(self, u: Jet, slope_value: Tensor, slope: Jet) -> Jet:
         """The chain rule, `dy = slope * du`, given the jet of the slope to one order less."""
-        result = {}
-        for c in self.carried:
-            pairs = [(i, j, w) for i, j, w in self.chain_splits(c) if i in u and j in slope]
-            terms = [(w, self._joined(c, i, u[i], slope[j], torch.mul)) for i, j, w in pairs]
-            terms += [(1.0, slope_value * u[c])] if c in u else []
-            if terms:
-                result[c] = weighted_sum(terms)
-        return result
+        found = {c: self.chain_terms(c, u, slope_value, slope) for c in self.carried}
+        return {c: weighted_sum(terms) for c, terms in found.items() if terms}
+
+    def chain_terms(self, c: int, u: Jet, slope_value: Tensor, slope: Jet) -> list[Term]:
+        """The terms of channel `c`. They read only those channels of the slope that come before."""
+        pairs = [(i, j, w) for i, j, w in self.chain_splits(c) if i in u and j in slope]
+        terms = [(w, self._joined(c, i, u[i], slope[j], torch.mul)) for i, j, w in pairs]
+        return [*terms, (1.0, slope_value * u[c])] if c in u else terms
 
     def chain_splits(self, c: int) -> list[tuple[int, int, float]]:
         """The weights of `u[i] * slope[j]` in `y[c]`, by Euler's identity on homogeneous terms."""

@@ -200,6 +200,13 @@ for _table, _make in ((_MAPS, _mapping), (_WRITES, _writing)):
 
 RESHAPES = "View UnsafeView ReshapeAlias Unsqueeze Unsqueeze:1 Squeeze Squeeze:1 Squeeze:2"
 
+KINDS = frozenset(
+    node_kinds(" ".join([*_MAPS, *_WRITES, RESHAPES]))
+    + node_kinds("Alias Clone Expand ToCopy Neg Add Add:1 Sub Sub:1 Rsub Rsub:1")
+    + node_kinds("Where MaskedFill Cat Stack")
+    + ["CopyBackwards"]
+)
+
 
 @rule(RESHAPES)
 def _reshape(step: JetNode) -> Jet:

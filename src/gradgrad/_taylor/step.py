@@ -11,6 +11,8 @@ from torch.autograd.graph import Node
 from gradgrad._taylor.jets import Algebra, Jet
 from gradgrad._torch.nodes import Edges, Metadata, Saved, results_of
 
+FAST = 2  # The highest degree of growth; see `growth.py`.
+
 
 class Follow(Protocol):
     def __call__(
@@ -37,6 +39,7 @@ class JetNode:
     results: list[Metadata]
     algebra: Algebra
     follow: Follow
+    growth: int  # Of the argument that grows fastest.
 
     @property
     def shape(self) -> list[int]:
