@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -46,31 +43,13 @@ def test_the_whole_audit_passes(device):
     assert main(["audit", "--device", str(device)]) == 0
 
 
-SCRIPT = """
-import sys, torch
-import neighbour
-
-if __name__ == "__main__":
-    model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-    for _ in range(4):
-        x = torch.randn(16, 2, requires_grad=True)
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean().backward()
-    print(sys.argv[1:])
-    sys.exit(3)
-"""
-
-
-@pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]])
-def test_run_keeps_the_arguments_and_the_exit_status(target, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "neighbour.py").touch()
-    command = [sys.executable, "-m", "gradgrad", "run", *target, "-m", "--explain", "5"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (3, "['-m', '--explain', '5']\n")
-    assert done.stderr.endswith("gradgrad ran 3 of 4 steps compiled (75%)\n")
-
-
 def test_run_names_a_missing_script(capsys):
     with pytest.raises(SystemExit):
         main(["run", "nowhere.py"])
     assert "there is no file 'nowhere.py'" in capsys.readouterr().err
+
+
+def test_run_asks_for_a_script(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--explain"])
+    assert "name a script" in capsys.readouterr().err

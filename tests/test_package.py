@@ -51,6 +51,7 @@ ERRORS = {
 }
 # Each imports only those after it. tests/test_architecture.py holds the source to that.
 PARTS = """
+_run
 _diagnose _export _optim _compile _rewrite _record _losses _operators _taylor _twins _scan _trace
 _backend _parallel _autodiff _effects _ir _torch
 """

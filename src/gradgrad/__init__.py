@@ -3,6 +3,12 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from gradgrad._run.launch import is_starting_a_script as _is_starting_a_script
+
+# `run` hands this process to the script, so importing torch here would only cost seconds.
+if _is_starting_a_script():
+    _import_module("gradgrad.__main__").main()
+
 # Importing `_twins` and `wrappers` fills the tables that `higher_order()` works from.
 from gradgrad import _twins, errors, losses, optim  # noqa: F401
 from gradgrad._autodiff.mode import higher_order

@@ -1,18 +1,26 @@
-"""The command line: `python -m gradgrad run`, `check` and `audit`."""
+"""The command line: `python -m gradgrad run`, `check` and `audit`.
+
+`run` is served before the package has imported torch, so each command imports what it needs.
+"""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
+from gradgrad._run.launch import launch
+from gradgrad._run.script import run_script
 
-from gradgrad._compile.compiling import compiling
-from gradgrad._compile.script import run_script
+# Each is a keyword of `compiling` and an option of `run`, with what argparse needs to know.
+_BLOCK_OPTIONS: dict[str, dict[str, Any]] = {
+    "cuda_graphs": {"action": "store_true", "help": "replay the steps as CUDA graphs"},
+}
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str) -> Any:
+    import torch
+
     try:
         torch.ones(1, dtype=torch.float64, device=name).item()
     except Exception as error:  # Each kind of missing device has its own class of error.
@@ -30,14 +38,9 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    run = compiling()
-    try:
-        with run:
-            run_script(options.script, options.arguments, is_module=options.module)
-    finally:
-        rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
-        print(rank + (run.explain() if options.explain else run._summary()), file=sys.stderr)
-    return 0
+    command = ["-m"] * options.module + [options.script, *options.arguments]
+    given = {name: getattr(options, name) for name in _BLOCK_OPTIONS}
+    launch(command, explains=options.explain, options=given)
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -57,8 +60,23 @@ def _count(text: str) -> int:
 
 def _takes_a_script(command: argparse.ArgumentParser) -> None:
     command.add_argument("-m", dest="module", action="store_true", help="the script is a module")
-    command.add_argument("script", help="a path, or with -m the name of a module")
-    command.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    # As two arguments, these would lose a `--` that is meant for the script.
+    command.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="a path, or with -m the name of a module, and then the script's own arguments",
+    )
+
+
+def _find_the_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if not (words := options.words[options.words[:1] == ["--"] :]):
+        parser.error(f"name a script, as in: python -m gradgrad {options.command} train.py")
+    options.script, *options.arguments = words
+    if not (options.module or Path(options.script).exists()):
+        parser.error(
+            f"there is no file {options.script!r}; for a module, write -m {options.script}"
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,14 +84,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
+        allow_abbrev=False,
         help="run a training script, unedited, with its steps compiled",
         description="Run a script inside gg.compiling(). The exit status is the script's.",
     )
     run.add_argument("--explain", action="store_true", help="end with all obstacles, not a summary")
+    for name, how in _BLOCK_OPTIONS.items():
+        run.add_argument(f"--{name.replace('_', '-')}", **how)
     _takes_a_script(run)
     run.set_defaults(act=_run)
     check = commands.add_parser(
         "check",
+        allow_abbrev=False,
         help="examine the derivatives in the first steps of a training script, unedited",
         description="The exit status is 1 if there is a finding, and 2 if the script makes no "
         "backward pass.",
@@ -92,10 +114,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     audit.add_argument("--device", type=_device, default="cpu", help="cpu (the default), cuda, ...")
     audit.set_defaults(act=_audit)
     options = parser.parse_args(arguments)
-    if "script" in options and not (options.module or Path(options.script).exists()):
-        parser.error(
-            f"there is no file {options.script!r}; for a module, write -m {options.script}"
-        )
+    if "words" in options:
+        _find_the_script(parser, options)
     return options.act(options)
 
 

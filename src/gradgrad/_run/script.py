@@ -1,4 +1,4 @@
-"""Running a user's script or module as Python itself would."""
+"""Running a user's script or module in this process, for `check`, which stops it early."""
 
 import runpy
 import sys
@@ -12,4 +12,4 @@ def run_script(target: str, arguments: Sequence[str], *, is_module: bool) -> Non
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = str(Path(target).resolve().parent)
-        runpy.run_path(target, run_name="__main__")
+        runpy.run_path(str(Path(target).absolute()), run_name="__main__")

@@ -1,0 +1,1 @@
+"""Running a script that knows nothing of gradgrad. Importing this room does not import torch."""
