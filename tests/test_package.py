@@ -13,7 +13,7 @@ SIGNATURES = {
     "check": "(fn, /, *args, **kwargs)",
     "check_derivatives": "(f, args, order=3)",
     "compile": "(fn=None, *, backend='auto', strict=False, max_traces=8, cuda_graphs=False)",
-    "compiling": "(*, cuda_graphs=False)",
+    "compiling": "(*, backend='auto', cuda_graphs=False)",
     "curl": "(f)",
     "divergence": "(f, *, dims=None, samples=None, generator=None)",
     "export": "(fn, args, kwargs=None, *, dynamic_shapes=None)",

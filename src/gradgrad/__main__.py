@@ -14,6 +14,11 @@ from gradgrad._run.script import run_script
 
 # Each is a keyword of `compiling` and an option of `run`, with what argparse needs to know.
 _BLOCK_OPTIONS: dict[str, dict[str, Any]] = {
+    "backend": {
+        "choices": ("auto", "native", "inductor", "eager"),
+        "default": "auto",
+        "help": "what compiles the steps",
+    },
     "cuda_graphs": {"action": "store_true", "help": "replay the steps as CUDA graphs"},
 }
 

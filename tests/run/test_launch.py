@@ -171,3 +171,9 @@ def test_each_way_to_reach_torch(python, way):
 @pytest.mark.sweep
 def test_the_work_is_wrong_without_gradgrad(python):
     assert python("work()", "train.py").stdout.split() == ["wrong"]
+
+
+def test_the_back_end_can_be_chosen(python):
+    ran = python("work()", *RUN, "--backend", "eager", "train.py")
+    assert (ran.returncode, ran.stdout) == (0, "right\n")
+    assert 'compiled nothing, as backend="eager" asks' in ran.stderr

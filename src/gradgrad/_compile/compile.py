@@ -12,6 +12,13 @@ from gradgrad._compile.module import compiled_module
 _BACKENDS = ("auto", "native", "inductor", "eager")
 
 
+def check_backend(backend: str) -> None:
+    if backend not in _BACKENDS:
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}"
+        )
+
+
 def compile(
     fn: Callable[..., Any] | None = None,
     *,
@@ -28,16 +35,14 @@ def compile(
 
     Args:
         fn: What to compile. Without it, the result is a decorator.
-        backend: `"native"` generates code for the CPU, `"inductor"` uses PyTorch's compiler, and
-            `"auto"` picks the first on the CPU and the second elsewhere. `"eager"` only runs `fn`.
+        backend: `"native"` generates code for the CPU or a CUDA device, and `"inductor"` uses
+            PyTorch's compiler. `"auto"` picks the first on the CPU and the second elsewhere.
+            `"eager"` only runs `fn`.
         strict: Raise `DerivativeError` after a call whose tensor work ran uncompiled.
         max_traces: How many sequences of torch calls to compile. Any others run eagerly.
-        cuda_graphs: Let Inductor replay CUDA graphs. It has no effect on other devices.
+        cuda_graphs: Replay the work as CUDA graphs. It has no effect on other devices.
     """
-    if backend not in _BACKENDS:
-        raise ValueError(
-            f"backend must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}"
-        )
+    check_backend(backend)
     if type(max_traces) is not int:
         raise TypeError(f"max_traces must be an int, not {type(max_traces).__name__}")
     if max_traces < 1:

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from gradgrad._autodiff.mode import higher_order
+from gradgrad._compile.compile import check_backend
 from gradgrad._compile.eager import obstacle_to_recording
 from gradgrad._compile.report import CompileReport
 from gradgrad._record.mode import recording_mode
@@ -14,12 +15,14 @@ from gradgrad._record.mode import recording_mode
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_EAGER = 'gradgrad compiled nothing, as backend="eager" asks.'
+
 
 class Compiling:
     """The object that `compiling()` gives. It may be entered again, and from several threads."""
 
-    def __init__(self, cuda_graphs: bool) -> None:
-        self._cuda_graphs = cuda_graphs
+    def __init__(self, backend: str, cuda_graphs: bool) -> None:
+        self._backend, self._cuda_graphs = backend, cuda_graphs
         self._report = CompileReport()
         self._open = threading.local()
 
@@ -47,6 +50,9 @@ class Compiling:
             outer: Any = mode.session
             with self._report.sharing(outer.report):
                 yield
+        elif self._backend == "eager":
+            with higher_order():
+                yield
         elif (reason := obstacle_to_recording()) is not None:
             self._report.add(reason, True)
             with higher_order():
@@ -54,25 +60,27 @@ class Compiling:
         else:
             from gradgrad._compile.session import for_a_block
 
-            with for_a_block(self._report, self._cuda_graphs).entered():
+            with for_a_block(self._report, self._backend, self._cuda_graphs).entered():
                 yield
 
     def explain(self) -> str:
         """Which share of the steps ran compiled, and what interrupted the others, and where."""
-        return str(self._report)
+        return _EAGER if self._backend == "eager" else str(self._report)
 
     def _summary(self) -> str:
-        return self._report.summary()
+        return _EAGER if self._backend == "eager" else self._report.summary()
 
 
-def compiling(*, cuda_graphs: bool = False) -> Compiling:
+def compiling(*, backend: str = "auto", cuda_graphs: bool = False) -> Compiling:
     """A block or decorator in which training code runs as under `higher_order()`, only faster.
 
     Its Python runs as it is. Its tensor work waits until a value or a gradient is needed, and then
     runs as compiled code. Blocks nest, and share their programs.
 
     Args:
+        backend: As for `compile`. The outermost block decides.
         cuda_graphs: Replay the work as CUDA graphs. It has no effect on other devices, and the
             outermost block decides.
     """
-    return Compiling(bool(cuda_graphs))
+    check_backend(backend)
+    return Compiling(backend, bool(cuda_graphs))

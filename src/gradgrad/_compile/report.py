@@ -69,5 +69,6 @@ class CompileReport:
             lines.append(f"{self.small} ran eagerly, since they were too small to gain.")
         plans = [program.explain(sizes) for program, sizes in self.programs]
         headings = (line.strip(" :") for plan in plans for line in plan.splitlines())
-        graphs = dict.fromkeys(f"A program has {h}." for h in headings if "CUDA graph" in h)
-        return "\n".join([*lines, *self.accounts, *self.obstacle_lines(), *graphs])
+        on_gpu = (h for h in headings if "CUDA graph" in h or "native kernel" in h)
+        routes = dict.fromkeys(f"A program has {heading}." for heading in on_gpu)
+        return "\n".join([*lines, *self.accounts, *self.obstacle_lines(), *routes])

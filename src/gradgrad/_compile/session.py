@@ -218,7 +218,7 @@ class Compiler(Evaluation):
         return bool(self.programs_run) and self.report.refusal is None
 
 
-def for_a_block(report: CompileReport, cuda_graphs: bool) -> Compiler:
+def for_a_block(report: CompileReport, backend: str, cuda_graphs: bool) -> Compiler:
     built: deque[Usage] = deque(maxlen=64)
 
     def has_repeated(structure: Structure, usage: Usage, trains: bool) -> bool:
@@ -229,7 +229,7 @@ def for_a_block(report: CompileReport, cuda_graphs: bool) -> Compiler:
         built.append(usage)
         return True
 
-    return Compiler("auto", cuda_graphs, report, has_repeated, notes_all=False)
+    return Compiler(backend, cuda_graphs, report, has_repeated, notes_all=False)
 
 
 def _expect_backward(losses: Sequence[Slot]) -> None:

@@ -115,7 +115,8 @@ class _Process:
             failure = error
             _say("".join(traceback.format_exception(error, chain=False)).rstrip())
         # A child that made no step, such as a loader of data, has nothing to tell.
-        if is_first or block.explain() != _import_gradgrad().compiling().explain():
+        unused = _import_gradgrad().compiling(**self.setting("options"))
+        if is_first or block.explain() != unused.explain():
             rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
             who = f"[rank {rank}] " if rank else "" if is_first else f"[process {os.getpid()}] "
             _say(who + (block.explain() if self.setting("explains") else block._summary()))
