@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
-from gradgrad._compile.programs import Built, Request, Usage, usage_of
+from gradgrad._compile.programs import Built, Request, Usage, too_long, usage_of
 from gradgrad._compile.replays import replayed
 from gradgrad._compile.report import CompileReport
 from gradgrad._compile.running import Run
@@ -22,6 +22,7 @@ from gradgrad._record.inputs import source_of
 from gradgrad._record.placeholders import Handle
 from gradgrad._record.recording import Recording, Slot, Structure, next_serial, reach
 from gradgrad._record.session import Session
+from gradgrad._rewrite.rewriting import HEAVIEST, weight_to_trace
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.placeholders import clean_slate, watcher
 from gradgrad._torch.tracing import is_view, lean_apply, set_grad_enabled, version
@@ -30,8 +31,8 @@ from gradgrad.errors import StaleGraphError
 
 # A program gives each live value of at most this many elements, in case it is read.
 _SMALL = 64
-# In ATen operators. Below, a program saves nothing; above, it takes minutes to build.
-_LIGHTEST, _HEAVIEST = 12, 30_000
+# In ATen operators. Below, a program saves nothing.
+_LIGHTEST = 12
 _OFTEN = 128
 
 _is_watched = watcher()
@@ -186,9 +187,8 @@ class Evaluation(Session):
     ) -> tuple[Built | Untraceable, tuple[int, ...]] | None:
         usage = usage_of(structure)
         usage.samples.sample(numbers)
-        if structure.weight > _HEAVIEST:
-            cure = "Write a long loop with gg.scan."
-            return Untraceable(f"takes {structure.weight} operators in one step", cure), ()
+        if weight_to_trace(structure, numbers) > HEAVIEST:
+            return too_long(structure), ()
         verdict = self.may_build(structure, usage, trains)
         if isinstance(verdict, Untraceable):
             return verdict, ()

@@ -17,7 +17,7 @@ from gradgrad._record.probes import refusal
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
-from gradgrad._rewrite.rewriting import in_taylor_mode
+from gradgrad._rewrite.rewriting import HEAVIEST, rewritten
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._trace.refusal import Untraceable
@@ -122,11 +122,13 @@ def usage_of(structure: Structure) -> Usage:
 def _traced(
     structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
 ) -> tuple[Built | Untraceable, Match]:
-    rewritten = in_taylor_mode(structure, numbers, labels, request.outputs)
-    trace, outputs, account = rewritten or (Trace(structure, numbers, labels), [], "")
+    cheaper = rewritten(structure, numbers, labels, request.outputs)
+    trace, outputs, account = cheaper or (Trace(structure, numbers, labels), [], "")
     tracer, count = trace.tracer, len(structure.forms)
     try:
-        if rewritten is None:
+        if cheaper is None:
+            if structure.weight > HEAVIEST:
+                raise too_long(structure)
             with trace.running():
                 outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
@@ -156,6 +158,11 @@ def _traced(
     except Exception as error:
         return refusal(error), trace.match()
     return Built(step, trace.lifted, account), trace.match()
+
+
+def too_long(structure: Structure) -> Untraceable:
+    cure = "Write a long loop with gg.scan."
+    return Untraceable(f"takes {structure.weight} operators in one step", cure)
 
 
 def _is_users_backward(node: Any) -> bool:

@@ -384,8 +384,11 @@ def first_slice(x: Tensor, axis: int) -> Tensor:
 
 
 def _vmap(f: Any, axes: tuple[int, ...], frozen: Any, tensors: list[Tensor]) -> Any:
+    # The tracer takes a second to import.
+    from gradgrad._scan.mapping import chunked_vmap
+
     out_dims, randomness, chunk_size = _thawed(frozen, ())
-    return transforms.VMAP(f, axes, out_dims, randomness, chunk_size, *tensors)
+    return chunked_vmap(f, tensors, axes, out_dims, randomness, chunk_size)
 
 
 def wrap_vmap(original: Any) -> Any:

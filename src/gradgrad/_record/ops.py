@@ -168,6 +168,10 @@ class Write(NotedOp):
         super().__init__(op.name, [scalar for each in (*steps, op) for scalar in each.scalars])
         self._op, self._paths, self.overwritten = op, paths, [index for index, _ in paths]
 
+    def plain_call(self) -> Function | None:
+        """The call, if it writes to the whole of its first argument and to nothing else."""
+        return self._op if self._paths == ((0, ()),) and type(self._op) is Function else None
+
     def run(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         tensors, rest, contents = list(tensors), iter(numbers), []
         for index, path in self._paths:

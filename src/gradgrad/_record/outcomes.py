@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradgrad._record.indices import at_first_entries
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Recording, Slot, Structure
@@ -26,10 +27,10 @@ def outcome_of(
 def outcome_of_last(calls: Sequence[Slot]) -> Outcome | Untraceable:
     """For a call that depends on the history of its arguments, which the other calls make."""
     recording = Recording(calls)
-    whole = recording.structure
+    whole, numbers = at_first_entries(recording.structure, recording.numbers)
     if whole.probes is None:
         whole.probes = Variants()
-    found = whole.probes.find(recording.numbers) or _probed(whole.probes, whole, recording.numbers)
+    found = whole.probes.find(numbers) or _probed(whole.probes, whole, numbers)
     return found[0] if isinstance(found[0], Untraceable) else found[0](found[1])
 
 

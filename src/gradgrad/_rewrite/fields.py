@@ -50,7 +50,8 @@ def _is_narrow(shape: Sequence[Size], most: int) -> bool:
 class Ancestry:
     """What depends on what. `derived` has the fields of each node that stands for derivatives."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_columns: int = _MOST_COLUMNS) -> None:
+        self._most_columns = most_columns
         self.derived: dict[Node, list[Node]] = {}
         self._depends: dict[Edge, dict[Any, bool]] = {}
         self._bodies: dict[tuple[Node, Edge], frozenset[Node] | None] = {}
@@ -93,7 +94,8 @@ class Ancestry:
         if results_of(field)[1:] or not shape or ours[:rows] != shape[:rows] or 0 in shape:
             return None
         if not (
-            _is_narrow(ours[rows:], _MOST_COLUMNS) and _is_narrow(shape[rows:], _MOST_COORDINATES)
+            _is_narrow(ours[rows:], self._most_columns)
+            and _is_narrow(shape[rows:], _MOST_COORDINATES)
         ):
             return None
         nodes = [pair for pair in upstream([field], self.derived) if self.depends(pair[0], target)]

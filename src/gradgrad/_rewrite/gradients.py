@@ -45,10 +45,16 @@ class Pull(NamedTuple):
 
 
 class Gradients(TorchFunctionMode):
-    """Serves the calls of one trace, but for those whose numbers are in `spared`."""
+    """Serves the calls of one trace, but for those whose numbers are in `spared`.
 
-    def __init__(self, tracer: Tracer, supply: Supply, spared: Collection[int]) -> None:
+    It gives up once the trace has more than `longest` operators.
+    """
+
+    def __init__(
+        self, tracer: Tracer, supply: Supply, spared: Collection[int], longest: float
+    ) -> None:
         super().__init__()
+        self._longest = longest
         self.tracer, self.ancestry, self.follower = tracer, Ancestry(), Follower(tracer.tape)
         self.fields: list[Node] = []
         self.targets: list[Edge] = []  # Of every call.
@@ -98,6 +104,8 @@ class Gradients(TorchFunctionMode):
             raise Unproved
         if func is not torch.autograd.grad or current_tracer() is not self.tracer:
             return func(*args, **(kwargs or {}))
+        if len(self.tracer.tape.nodes) > self._longest:
+            raise Unproved
         self._calls += 1
         try:
             self.serving = True
