@@ -28,7 +28,7 @@ def test_it_has_the_class_and_the_protocols():
 
 def test_its_other_methods_are_compiled_and_right():
     compiled, x = strictly(Energy()), points()
-    assert "Compiled" in compiled.score_matching(x).grad_fn.name()
+    assert "ProgramNode" in compiled.score_matching(x).grad_fn.name()
     assert_gradient_is_slope(lambda: compiled.score_matching(x), compiled.parameters())
 
 
@@ -46,7 +46,7 @@ def test_a_clone_made_from_its_dict_uses_its_own_weights():
 def test_a_lazy_module_stays_compiled():
     compiled = strictly(nn.LazyLinear(1, dtype=torch.float64))
     compiled(points())
-    assert "Compiled" in compiled(points()).grad_fn.name()
+    assert "ProgramNode" in compiled(points()).grad_fn.name()
 
 
 def test_format_1_still_loads():

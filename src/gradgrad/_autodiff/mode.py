@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gradgrad._autodiff.blocks import Block
 from gradgrad._autodiff.composites import hides_twins, opened
 from gradgrad._autodiff.graph_errors import ErrorTranslation
 from gradgrad._autodiff.patches import patched
@@ -118,19 +119,24 @@ def is_active() -> bool:
     return any(isinstance(mode, TwinMode) for mode in function_modes())
 
 
-@contextmanager
-def higher_order() -> Iterator[None]:
+class _HigherOrder(Block):
+    @contextmanager
+    def _block(self) -> Iterator[None]:
+        modes = function_modes()
+        with ErrorTranslation():
+            if modes and isinstance(modes[-1], TwinMode):
+                yield
+            else:
+                with one_block(), patched(), TwinMode():
+                    yield
+
+
+def higher_order() -> Block:
     """Inside this block or decorated function, derivatives of every order are right.
 
     Blocks nest, and `backward()` may be called after the block has ended.
     """
-    modes = function_modes()
-    with ErrorTranslation():
-        if modes and isinstance(modes[-1], TwinMode):
-            yield
-        else:
-            with one_block(), patched(), TwinMode():
-                yield
+    return _HigherOrder()
 
 
 @contextmanager

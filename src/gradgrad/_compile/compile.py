@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradgrad._compile.function import CompiledFunction, Options
-from gradgrad._compile.module import compiled_module
+from gradgrad._compile.module import compiled_module, covered
 
 _BACKENDS = ("auto", "native", "inductor", "eager")
 
@@ -57,4 +57,4 @@ def compile(
             f"compile takes a function or a module, not {type(fn).__name__}. "
             'Options go by keyword, as in gg.compile(backend="native").'
         )
-    return CompiledFunction(fn, options)
+    return CompiledFunction(covered(fn), options)

@@ -1,48 +1,29 @@
 """`compiling`."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+from gradgrad._autodiff.blocks import Block
 from gradgrad._autodiff.mode import higher_order
 from gradgrad._compile.compile import check_backend
 from gradgrad._compile.eager import obstacle_to_recording
 from gradgrad._compile.report import CompileReport
 from gradgrad._record.mode import recording_mode
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 _EAGER = 'gradgrad compiled nothing, as backend="eager" asks.'
 
 
-class Compiling:
-    """The object that `compiling()` gives. It may be entered again, and from several threads."""
+class Compiling(Block):
+    """The object that `compiling()` gives."""
 
     def __init__(self, backend: str, cuda_graphs: bool) -> None:
         self._backend, self._cuda_graphs = backend, cuda_graphs
         self._report = CompileReport()
-        self._open = threading.local()
 
     def __enter__(self) -> "Compiling":
-        block = self._block()
-        block.__enter__()
-        vars(self._open).setdefault("blocks", []).append(block)
+        super().__enter__()
         return self
-
-    def __exit__(self, *error: Any) -> bool | None:
-        block: AbstractContextManager[None] = self._open.blocks.pop()
-        return block.__exit__(*error)
-
-    def __call__(self, fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @wraps(fn)
-        def inside(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            with self._block():
-                return fn(*args, **kwargs)
-
-        return inside
 
     @contextmanager
     def _block(self) -> Iterator[None]:

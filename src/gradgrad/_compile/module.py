@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from gradgrad._autodiff.blocks import runs_later
+from gradgrad._autodiff.mode import higher_order
 from gradgrad._compile.function import CompiledFunction, Options
 
 # Trainers call these to set up and to save. They hold no step of training.
@@ -27,6 +29,11 @@ class CompiledModule(nn.Module):
                 vars(module)[name].update(hooks)
 
 
+def covered(fn: Any) -> Any:
+    """The body of a generator or a coroutine runs after the call, so it needs a block."""
+    return higher_order()(fn) if runs_later(fn) else fn
+
+
 def compiled_module(module: nn.Module, options: Options) -> nn.Module:
     compiled = object.__new__(_compiled_class(module, options))
     object.__setattr__(compiled, "__dict__", vars(module))
@@ -41,7 +48,7 @@ def _compiled_class(module: nn.Module, options: Options) -> type[nn.Module]:
         return vars(self) is vars(module)
 
     def compiled(name: str) -> tuple[Callable[..., Any], CompiledFunction]:
-        plain = getattr(base, name)
+        plain = covered(getattr(base, name))
         of_any = CompiledFunction(plain, options)
         own = CompiledFunction(module if name == "__call__" else plain.__get__(module), options)
 
