@@ -32,9 +32,9 @@ SIGNATURES = {
     "value_and_grad": "(f, argnums=0, *, wrt=None, has_aux=False, detach=False)",
     "vjp": "(f, *primals, has_aux=False)",
     "weight_jacobian": "(residuals, params)",
-    "optim.Broyden": "(params, *, max_iter=20)",
-    "optim.GaussNewton": "(params, *, max_iter=10)",
-    "optim.LBFGS": "(params, *, max_iter=20, history_size=50)",
+    "optim.Broyden": "(params, lr=1.0, *, max_iter=20)",
+    "optim.GaussNewton": "(params, lr=1.0, *, max_iter=10)",
+    "optim.LBFGS": "(params, lr=1.0, *, max_iter=20, history_size=50)",
     "losses.adversarial": (
         "(loss, at, epsilon, *, norm=2, dim=None, steps=1, step_size=None, mask=None, detach=True)"
     ),

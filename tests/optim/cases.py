@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import gradgrad as gg
+from gradgrad._optim.residuals import Residuals, entries
+from gradgrad._optim.weights import Weights
 
 ROWS = 11
 
@@ -28,7 +30,7 @@ def vector(parameters):
 def differences(residuals, parameters, step=1e-6):
     """The Jacobian by central differences."""
 
-    def entries():
+    def values():
         leaves = torch.utils._pytree.tree_leaves(residuals())
         return torch.cat([leaf.detach().flatten() for leaf in leaves])
 
@@ -37,10 +39,14 @@ def differences(residuals, parameters, step=1e-6):
         kept, ends = weight.clone(), []
         for sign in (1, -1):
             weight.copy_(kept + sign * step)
-            ends.append(entries())
+            ends.append(values())
         weight.copy_(kept)
         columns.append((ends[0] - ends[1]) / (2 * step))
     return torch.stack(columns, 1)
+
+
+def linearised(residuals, parameters):
+    return Residuals(residuals, Weights(list(parameters)), entries).linearised()[1]
 
 
 class NumpySine(torch.autograd.Function):

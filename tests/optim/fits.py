@@ -19,7 +19,7 @@ def step(optimizer, residuals):
         loss.backward()
         return loss
 
-    return optimizer.step(residuals if isinstance(optimizer, gg.optim.GaussNewton) else closure)
+    return optimizer.step(closure=closure)
 
 
 def solve(optimizer, residuals, steps=50):

@@ -6,20 +6,20 @@ import torch
 import gradgrad as gg
 from gradgrad._optim import systems
 from tests.optim.cases import Setting, d, differences, network
-from tests.optim.fits import scalar, solve
+from tests.optim.fits import scalar
 
 
 def test_weighs_each_residual_by_its_number_of_entries():
     x = scalar(0.0)
     many, few = torch.zeros(9, 2, dtype=torch.float64), torch.ones(1, dtype=torch.float64)
-    loss = solve(gg.optim.GaussNewton([x]), lambda: {"many": x - many, "few": [x - few]})
+    loss = gg.optim.GaussNewton([x]).step(lambda: {"many": x - many, "few": [x - few]})
     assert (x.item(), loss.item()) == pytest.approx((0.5, 0.5))
 
 
-@pytest.mark.parametrize("matrix_free", [False, True])
-def test_finds_a_solution_and_a_coefficient_from_redrawn_points(matrix_free, monkeypatch):
-    if matrix_free:
-        monkeypatch.setattr(systems, "_LARGEST_DENSE", 1)
+@pytest.mark.parametrize("sketched", [False, True])
+def test_finds_a_solution_and_a_coefficient_from_redrawn_points(sketched, monkeypatch):
+    if sketched:
+        monkeypatch.setattr(systems, "_height", lambda *_: 40)
     model, stiffness = network(1, 12, 1), scalar(1.0)
     sensors = torch.linspace(0, 1, 6, dtype=torch.float64)[:, None]
     optimizer = gg.optim.GaussNewton([*model.parameters(), stiffness])
@@ -78,16 +78,3 @@ def test_inside_a_block(block):
         loss = gg.optim.GaussNewton(setting.parameters).step(lambda: setting.equation() - 1)
     torch.testing.assert_close(jacobian, expected, rtol=1e-6, atol=1e-8)
     assert loss < 1e-6
-
-
-def test_the_closure_of_another_optimizer_is_refused():
-    x = scalar(1.0)
-
-    def closure():
-        loss = x.square()
-        loss.backward()
-        return loss
-
-    with pytest.raises(TypeError, match=r"test_gauss_newton.py:\d+: .*backward\(\)"):
-        gg.optim.GaussNewton([x]).step(closure)
-    assert (x.item(), x.grad) == (1, None)

@@ -4,9 +4,7 @@ from torch import nn
 
 import gradgrad as gg
 from gradgrad._optim import shares
-from gradgrad._optim.residuals import Residuals
-from gradgrad._optim.weights import Weights
-from tests.optim.cases import APART, OTHERS, Setting, differences, network
+from tests.optim.cases import APART, OTHERS, Setting, differences, linearised, network
 
 
 def assert_right(residuals, parameters):
@@ -23,9 +21,8 @@ def test_agrees_with_finite_differences(name):
     assert assert_right(residuals, setting.parameters).any()
     assert all(p.grad is None for p in setting.parameters)
     if name in APART:
-        assert (
-            Residuals(residuals, Weights(setting.parameters)).linearised().passes() == APART[name]
-        )
+        linear = linearised(residuals, setting.parameters)
+        assert (len(linear.groups), linear.slow_rows <= 4) == (APART[name], True)
 
 
 @pytest.mark.parametrize("name", ["equation", "periodic", "quadrature"])
@@ -35,8 +32,6 @@ def test_blocks_of_a_few_rows_add_up(name, monkeypatch):
     setting.points = torch.rand(13, 2, dtype=torch.float64)  # A graph that no other test has kept.
     residuals = getattr(setting, name)
     assert_right(residuals, setting.parameters)
-    blocks = Residuals(residuals, Weights(setting.parameters)).linearised().blocks()
-    assert max(len(rows) for _, _, rows in blocks) <= 4
 
 
 def test_python_state_and_points_may_change_between_calls():
@@ -113,6 +108,6 @@ def test_bad_arguments():
         gg.weight_jacobian(lambda: model.bias, model)
     with pytest.raises(ValueError, match="empty"):
         gg.weight_jacobian(lambda: model.bias, [])
-    for returned in (None, 1.0, model.bias * 1j):
-        with pytest.raises(TypeError, match="Return real tensors"):
+    for returned in (None, 1.0, model.bias.long()):
+        with pytest.raises(TypeError, match="Return the tensors"):
             gg.weight_jacobian(lambda returned=returned: returned, model.parameters())

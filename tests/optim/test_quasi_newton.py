@@ -1,4 +1,4 @@
-"""The closure, in plain scripts and in other libraries' trainers."""
+"""The closure of the quasi-Newton methods."""
 
 import json
 import os

@@ -27,7 +27,6 @@ _CAUSES = {
 }
 # Options of PyTorch's optimizers that would otherwise be ignored in silence.
 _FOREIGN_OPTIONS = {
-    "lr": "it chooses each step's length itself. Remove it",
     "momentum": "it keeps curvature instead. Remove it",
     "weight_decay": "it minimises only the loss. Add the penalty to that",
 }
@@ -43,16 +42,27 @@ class Stall(NamedTuple):
         return self.message
 
 
+def as_number(loss: Any) -> float:
+    if isinstance(loss, float | int) or (isinstance(loss, Tensor) and loss.numel() == 1):
+        return loss.item() if isinstance(loss, Tensor) else float(loss)
+    given = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+    raise TypeError(
+        f"{user_location()}: the closure returned {given}, not one number. End it with "
+        "`loss.backward()` and `return loss`."
+    )
+
+
 class SecondOrder(Optimizer):
     """All groups form one problem, whose state is filed under the first parameter."""
 
-    def __init__(self, params: ParamsT, **options: int) -> None:
+    def __init__(self, params: ParamsT, lr: float | Tensor, **options: int) -> None:
+        """`lr` is never read. It is in each group because trainers and schedulers expect it."""
         for name, value in options.items():
             if type(value) is not int:
                 raise TypeError(f"{name} must be an int, not {type(value).__name__}")
             if value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}")
-        super().__init__(params, options)
+        super().__init__(params, {"lr": lr, **options})
         if not self._all_parameters():
             raise ValueError(f"{user_location()}: the groups hold no parameters")
         if any(p.requires_grad for p in self._all_parameters()):
@@ -82,7 +92,7 @@ class SecondOrder(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name, cure in _FOREIGN_OPTIONS.items():
-            if isinstance(param_group, dict) and name in param_group:
+            if isinstance(param_group, dict) and param_group.get(name):
                 raise ValueError(f"{user_location()}: {self._method} takes no {name!r}: {cure}.")
         super().add_param_group(param_group)
 
@@ -94,6 +104,14 @@ class SecondOrder(Optimizer):
                 f"together. Pass it once, as in {self._method}(groups, {name}={max(values)})."
             )
         return values.pop()
+
+    def _check_closure(self, closure: Any) -> None:
+        if not callable(closure):
+            raise TypeError(
+                f"{user_location()}: {self._method} evaluates the loss many times in a step. Call "
+                "step(closure), with a function that computes the loss, calls backward() and "
+                "returns the loss."
+            )
 
     def _check_size(self, weights: Weights) -> None:
         """Raise if the method cannot hold what it needs for these weights."""
@@ -155,13 +173,37 @@ class SecondOrder(Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        shared = self._shared
-        stored = super().state_dict()
-        # A live matrix beside a copy of the counters would describe no single moment.
-        return stored | {"state": {0: map_tensors(Tensor.clone, shared)}}
+        def copied(_: Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
+            # A live matrix beside a copy of the counters would describe no single moment.
+            return stored | {"state": {0: map_tensors(Tensor.clone, self._shared)}}
+
+        # As the first of the hooks, this leaves the last word to the user's.
+        with self.register_state_dict_post_hook(copied, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        stored: dict[str, Any] = next(iter(state_dict["state"].values()), {})
+        stored: dict[str, Any] = {}
+
+        # PyTorch would round each tensor to its parameter's dtype, and take strings apart. So the
+        # state is set aside after the user's first hooks, and put in place before their last ones.
+        def set_aside(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            stored.update(next(iter(given["state"].values()), {}))
+            self._check_stored(stored)
+            groups = [{"lr": self.defaults["lr"]} | group for group in given["param_groups"]]
+            return given | {"state": {}, "param_groups": groups}
+
+        def put_in_place(_: Optimizer) -> None:
+            device = self._all_parameters()[0].device
+            self._shared.update(map_tensors(lambda t: t.to(device, copy=True), stored))
+            self._last_loss = None
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(put_in_place, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _check_stored(self, stored: dict[str, Any]) -> None:
         if stored.get("optimizer") != self._method:
             raise ValueError(
                 f"{user_location()}: this is not the state of gg.optim.{self._method}. To change "
@@ -178,7 +220,3 @@ class SecondOrder(Optimizer):
                 f"{user_location()}: this state belongs to parameters of other sizes. Build the "
                 "model as it was when the state was saved."
             )
-        # PyTorch would round each tensor to its parameter's dtype, and take strings apart.
-        super().load_state_dict(state_dict | {"state": {}})
-        self._shared.update(map_tensors(lambda t: t.to(parameters[0].device, copy=True), stored))
-        self._last_loss = None

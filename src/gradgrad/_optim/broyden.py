@@ -18,13 +18,14 @@ class Broyden(QuasiNewton):
 
     Args:
         params: Parameters, or groups of them. The matrix takes 8 bytes for each pair of weights.
+        lr: Has no effect. Trainers pass it, and their schedulers change it.
         max_iter: The most iterations in one step.
     """
 
     _method = "Broyden"
 
-    def __init__(self, params: ParamsT, *, max_iter: int = 20) -> None:
-        super().__init__(params, max_iter=max_iter)
+    def __init__(self, params: ParamsT, lr: float = 1.0, *, max_iter: int = 20) -> None:
+        super().__init__(params, lr, max_iter=max_iter)
 
     def _check_size(self, weights: Weights) -> None:
         needed, present = weights.count**2 * weights.wide.itemsize, capacity(weights.device)

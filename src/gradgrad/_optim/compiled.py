@@ -1,146 +1,129 @@
-"""The residuals and their Jacobian, as programs made from the graph of one evaluation."""
+"""One call of the user's function, as programs that give its residuals at any weights."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from gradgrad._autodiff.reverse import pull_back, zeros_for_none
-from gradgrad._backend.replay import Replay
-from gradgrad._ir.graph import Graph
-from gradgrad._optim.colouring import FEW_ENTRIES, colourings
-from gradgrad._optim.linearisation import Block, flat, row_by_row
-from gradgrad._optim.programs import Part, traced, zeros_for
+from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.registry import registry_version
+from gradgrad._autodiff.reverse import pull_back
+from gradgrad._effects.walk import leaves_below
+from gradgrad._optim.capture import CallRecording
+from gradgrad._optim.linearisation import Linearisation, RowByRow, Rows, flat
+from gradgrad._optim.programs import Backward, Form, Part, Programs, programs_for
 from gradgrad._optim.shares import Shares
-from gradgrad._optim.sparsity import Mixing
+from gradgrad._optim.sketch import Deal, Sketch
 from gradgrad._optim.weights import Weights
+from gradgrad._torch.interception import without_function_modes
 
 
-class Backward(NamedTuple):
-    """The backward pass from one residual, as places among the inputs and outputs of a graph."""
+class _SharedRows:
+    """The rows of a residual whose entries do not mix: one backward pass serves a whole group."""
 
-    residual: int
-    seed: int
-    gradients: tuple[int | None, ...]  # For each parameter.
-
-
-class _CompiledPullback:
-    def __init__(self, graph: Graph, backward: Backward, sizes: list[int], compiled: bool) -> None:
-        self._whole, self.backward, self._sizes, self._compiled = graph, backward, sizes, compiled
-        self._part = Part(
-            graph,
-            [graph.outputs[i] for i in backward.gradients if i is not None],
-            compiled=compiled,
-        )
-
-    def _spread(self, items: Sequence[Any]) -> list[Any]:
-        """An item for each gradient, as one for each parameter."""
-        rest = iter(items)
-        return [None if place is None else next(rest) for place in self.backward.gradients]
-
-    def __call__(self, inputs: Sequence[Tensor], seed: Tensor) -> list[Tensor | None]:
-        inputs, place = list(inputs), self.backward.seed
-        inputs[place] = seed.view(inputs[place].shape)
-        return self._spread(self._part(inputs))
-
-    @cached_property
-    def shares(self) -> Shares | None:
-        """`None` where rows mix."""
-        graph, residual = self._part.graph, self._whole.outputs[self.backward.residual]
-        columns = list(zip(self._sizes, self._spread(graph.outputs), strict=True))
-        for colours in colourings(self._whole, residual):
-            if colours.numel() > max(FEW_ENTRIES, len(colours.unique())):
-                # Beside mixing, vmap may lack a rule for an operator that follows the sums.
-                with suppress(Mixing, RuntimeError):
-                    seed = graph.inputs[self.backward.seed]
-                    return Shares(self._part, seed, columns, colours, compiled=self._compiled)
-        return None
-
-    def push(self, inputs: Sequence[Tensor], moves: Sequence[Tensor]) -> Tensor:
-        pairs = zip(moves, self.backward.gradients, strict=True)
-        reached = [move for move, place in pairs if place is not None]
-        return self._transposed([*inputs, *reached])[0].flatten()
-
-    @cached_property
-    def _transposed(self) -> Part:
-        """A graph that is linear in its seed may be differentiated by it: nothing is lost."""
-        graph, place = self._part.graph, self.backward.seed
-        count, replay = len(graph.inputs), Replay(graph)
-
-        def push(*tensors: Tensor) -> list[Tensor]:
-            inputs = list(tensors[:count])
-            with torch.enable_grad():
-                seed = inputs[place] = torch.zeros_like(inputs[place]).requires_grad_()
-                found = pull_back(replay(inputs, ()), [seed], tensors[count:], attach=False)
-            return zeros_for_none(found, [seed])
-
-        examples = map(zeros_for, [*graph.inputs, *graph.outputs])
-        return traced(push, list(examples), compiled=self._compiled)
-
-
-class Programs:
-    """The first `count` outputs of `graph` are the residuals. It holds none of the user's data."""
+    is_slow = False
 
     def __init__(
-        self,
-        graph: Graph,
-        count: int,
-        backwards: Sequence[Backward],
-        sizes: list[int],
-        *,
-        compiled: bool,
+        self, shares: Shares, factors: Part, inputs: list[Tensor], weights: Weights
     ) -> None:
-        self.forward = Part(graph, graph.outputs[:count], compiled=compiled)
-        self.pullbacks = [
-            _CompiledPullback(graph, backward, sizes, compiled) for backward in backwards
-        ]
+        self._shares, self._factors, self._inputs = shares, factors, inputs
+        self._ends, self.groups = [0, *accumulate(weights.sizes)], shares.groups
+
+    def add(
+        self, matrix: Tensor, deals: Sequence[Sequence[Deal]], seeds: Tensor | None
+    ) -> Tensor | None:
+        shares, ends = self._shares, self._ends
+        gradient = None if seeds is None else matrix.new_zeros(ends[-1])
+        for group, mask in enumerate(shares.masks):
+            found = self._factors([*self._inputs, mask.to(self._factors.graph.inputs[-1].dtype)])
+            factors = dict(zip(shares.factors, found, strict=True))
+            for deal in deals[group]:
+                for first, index, block in shares.rows(group, factors, deal):
+                    matrix[first : first + len(block), ends[index] : ends[index + 1]].add_(block)
+            if gradient is not None and seeds is not None:
+                for index, piece in shares.pulled(group, factors, seeds[self.groups[group]]):
+                    gradient[ends[index] : ends[index + 1]] += piece
+        return gradient
 
 
 class Compiled:
-    """Programs with the inputs to run them on. Those that are weights share their memory."""
-
     def __init__(
-        self, programs: Programs, inputs: list[Tensor], weights: Weights, values: list[Tensor]
+        self, programs: Programs, data: list[Tensor], places: Sequence[int | None], weights: Weights
     ) -> None:
-        self._programs, self._inputs, self._weights = programs, inputs, weights
-        self.values = values
+        self._programs, self._data, self._places, self._weights = programs, data, places, weights
 
-    def evaluate(self) -> list[Tensor]:
-        return flat(self._programs.forward(self._inputs))
+    def _inputs(self, point: Tensor) -> list[Tensor]:
+        inputs = list(self._data)
+        for place, piece in zip(self._places, self._weights.split(point), strict=True):
+            if place is not None:
+                inputs[place] = piece
+        return inputs
 
-    def passes(self) -> int:
-        return sum(
-            len(self.values[p.backward.residual]) if p.shares is None else p.shares.passes
-            for p in self._programs.pullbacks
-        )
+    def residual(self, point: Tensor) -> Tensor:
+        return flat(self._programs.forward(self._inputs(point)), self._weights)
 
-    def blocks(self) -> Iterator[Block]:
-        for pullback in self._programs.pullbacks:
-            index = pullback.backward.residual
+    def linearised(self, point: Tensor) -> Linearisation:
+        inputs = self._inputs(point)
+        values = self._programs.forward(inputs)
+        pairs = zip(self._programs.backwards, values, strict=True)
+        parts = [self._rows(back, value, inputs) if back else None for back, value in pairs]
+        return Linearisation(values, parts, self._weights)
 
-            def pull(seed: Tensor, pullback: _CompiledPullback = pullback) -> Tensor:
-                return self._weights.joined(pullback(self._inputs, seed))
+    def _rows(self, backward: Backward, value: Tensor, inputs: list[Tensor]) -> Rows:
+        def pull(seed: Tensor) -> Tensor:
+            gradients = backward.whole([*inputs, seed.view(value.shape)])
+            return self._weights.joined(backward.spread(gradients))
 
-            if pullback.shares is None:
-                blocks = row_by_row(self.values[index], self._weights.count, pull)
-            else:
-                blocks = pullback.shares.blocks(self._inputs)
-            for entries, rows in blocks:
-                yield index, entries, rows
+        shares = backward.shares([*inputs, value])
+        return _SharedRows(*shares, inputs, self._weights) if shares else RowByRow(value, pull)
 
-    def pull(self, seeds: Sequence[Tensor]) -> Tensor:
-        total = self._weights.joined([None] * len(self._weights.sizes))
-        for pullback in self._programs.pullbacks:
-            total += self._weights.joined(pullback(self._inputs, seeds[pullback.backward.residual]))
-        return total
 
-    def push(self, move: Tensor) -> list[Tensor]:
-        pieces = zip(move.split(self._weights.sizes), self._weights.parameters, strict=True)
-        moves = [piece.view(p.shape).to(p.dtype) for piece, p in pieces]
-        pushed = {
-            p.backward.residual: p.push(self._inputs, moves) for p in self._programs.pullbacks
-        }
-        return [pushed.get(i, torch.zeros_like(value)) for i, value in enumerate(self.values)]
+def compiled_from(
+    captured: CallRecording,
+    form: Form,
+    residuals: Sequence[Tensor],
+    weights: Weights,
+    *,
+    native: bool,
+) -> Compiled | None:
+    """Programs that give the real `residuals`. `None` if the recording cannot stand for them."""
+    with without_function_modes():
+        parameters, sources = weights.parameters, captured.sources
+        found = [[i for i, x in enumerate(sources) if x is p] for p in parameters]
+        results = [x for x in sources if x.grad_fn is not None]
+        if any(each[1:] for each in found) or any(leaves_below(results, parameters)):
+            return None
+    places = tuple(each[0] if each else None for each in found)
+    programs = programs_for(*captured[:3], places, form, native, twins=registry_version())
+    if programs is None:
+        return None
+    compiled = Compiled(programs, captured.data, places, weights)
+    if programs.is_right is None and flat(residuals, weights).isfinite().all():
+        try:
+            programs.is_right = _agrees(compiled, residuals, weights)
+        except RuntimeError:  # `vmap` has no rule for an operator that follows the sums over rows.
+            programs.is_right = False
+    return compiled if programs.is_right else None
+
+
+def _agrees(compiled: Compiled, residuals: Sequence[Tensor], weights: Weights) -> bool:
+    """Whether the programs give autograd's values, and its gradient of a random sum of them."""
+    point, real = weights.read(), flat(residuals, weights)
+    linear = compiled.linearised(point)
+    if linear.residual.shape != real.shape:
+        return False
+    sketch = Sketch(linear.groups, 1, generator=torch.Generator().manual_seed(0))
+    row = linear.sketched(sketch)[0][0]
+    pieces = sketch.transposed(real.new_ones(1), len(real)).split([r.numel() for r in residuals])
+    seeds = [x.view(r.shape).to(r.device, r.dtype) for x, r in zip(pieces, residuals, strict=True)]
+    with higher_order():
+        expected = weights.joined(pull_back(residuals, weights.parameters, seeds, attach=False))
+    tolerance = max(weights.epsilon, *(torch.finfo(r.dtype).eps for r in residuals)) ** 0.5
+    # Near a solution, residuals are small differences of terms of about this size.
+    terms = expected.norm().nan_to_num(0, 0) * point.abs().max()
+    if not (linear.residual - real).norm() <= tolerance * (real.norm() + terms):
+        return False
+    if not expected.isfinite().all():
+        return not row.isfinite().all()
+    return bool((row - expected).norm() <= tolerance * expected.norm())

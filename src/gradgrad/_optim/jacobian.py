@@ -1,14 +1,12 @@
 """`weight_jacobian`."""
 
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradgrad._ir.location import user_location
-from gradgrad._optim.linearisation import check_callable
 from gradgrad._optim.weights import Weights, trained
 
 
@@ -21,7 +19,11 @@ def weight_jacobian(residuals: Callable[[], Any], params: Iterable[Tensor]) -> T
         params: The parameters. The columns follow `parameters_to_vector(params)`, and are zero for
             a parameter that is frozen or unused.
     """
-    check_callable(residuals)
+    if not callable(residuals):
+        raise TypeError(
+            f"{user_location()}: residuals must be a function of no arguments, not "
+            f"{type(residuals).__name__}. Pass one such as `lambda: model(x) - y`."
+        )
     if isinstance(params, nn.Module):
         raise TypeError(f"{user_location()}: params is a module. Pass model.parameters().")
     parameters = [params] if isinstance(params, Tensor) else list(params)
@@ -31,22 +33,18 @@ def weight_jacobian(residuals: Callable[[], Any], params: Iterable[Tensor]) -> T
             "only once, so call it again."
         )
     # The compiler takes a while to import, and most programs never come here.
-    from gradgrad._optim.residuals import Residuals
+    from gradgrad._optim.capture import outside_blocks
+    from gradgrad._optim.residuals import Residuals, entries
 
-    with torch.inference_mode(False):
+    with outside_blocks(), torch.inference_mode(False), torch.enable_grad():
         everything = Weights(parameters)
         weights = Weights(trained(parameters))
-        linear = Residuals(residuals, weights).linearised()
-        starts = [0, *accumulate(map(len, linear.values))]
-        matrix = torch.zeros(starts[-1], weights.count, dtype=weights.dtype, device=weights.device)
-        for index, entries, rows in linear.blocks():
-            matrix.index_copy_(0, entries + starts[index], rows.to(matrix.dtype))
+        matrix = Residuals(residuals, weights, entries).linearised()[1].matrix().to(weights.dtype)
         if len(weights.parameters) == len(parameters):
             return matrix
         columns = dict(
             zip(map(id, weights.parameters), matrix.split(weights.sizes, 1), strict=True)
         )
         zero = matrix.new_zeros((), dtype=everything.dtype)
-        return torch.cat(
-            [columns.get(id(p), zero.expand(len(matrix), p.numel())) for p in parameters], 1
-        )
+        pairs = zip(parameters, everything.sizes, strict=True)
+        return torch.cat([columns.get(id(p), zero.expand(len(matrix), n)) for p, n in pairs], 1)

@@ -16,14 +16,17 @@ class LBFGS(QuasiNewton):
 
     Args:
         params: Parameters, or groups of them.
+        lr: Has no effect. Trainers pass it, and their schedulers change it.
         max_iter: The most iterations in one step.
         history_size: How many moves to remember. Each takes two copies of the weights.
     """
 
     _method = "LBFGS"
 
-    def __init__(self, params: ParamsT, *, max_iter: int = 20, history_size: int = 50) -> None:
-        super().__init__(params, max_iter=max_iter, history_size=history_size)
+    def __init__(
+        self, params: ParamsT, lr: float = 1.0, *, max_iter: int = 20, history_size: int = 50
+    ) -> None:
+        super().__init__(params, lr, max_iter=max_iter, history_size=history_size)
 
     def _inverse_hessian(self, state: dict[str, Any], weights: Weights) -> "_CurvaturePairs":
         size = self._option("history_size")

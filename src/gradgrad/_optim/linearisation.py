@@ -1,138 +1,106 @@
 """Residuals and their Jacobian by the weights, and the plain way to get both."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from gradgrad._autodiff.mode import higher_order
-from gradgrad._autodiff.reverse import pull_back, zeros_for_none
-from gradgrad._effects.calls import BACKWARD
-from gradgrad._effects.watchers import Watcher
-from gradgrad._ir.location import user_location
-from gradgrad._optim.memory import block_rows
+from gradgrad._autodiff.reverse import pull_back
+from gradgrad._optim.sketch import Deal, Sketch
 from gradgrad._optim.weights import Weights
-from gradgrad._torch.pytree import tree_leaves
-from gradgrad._torch.tracing import versions
-
-Block = tuple[int, Tensor, Tensor]  # Which residual, which of its entries, and their rows.
+from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.tracing import without_autocast
 
 
-class Linearisation(Protocol):
-    """The Jacobian at the weights that the parameters hold. Residuals are flat tensors here."""
+class Rows(Protocol):
+    """The Jacobian of one residual, whose entries are numbered as it is flattened."""
 
-    values: list[Tensor]
+    groups: list[Tensor]  # The entries that can share a backward pass. Each is in one group.
+    is_slow: bool  # Whether each row takes a backward pass.
 
-    def passes(self) -> int:
-        """How many backward passes `blocks` takes."""
-
-    def blocks(self) -> Iterator[Block]:
-        """Each row that may be other than zero, once."""
-
-    def pull(self, seeds: Sequence[Tensor]) -> Tensor:
-        """The transposed Jacobian times `seeds`."""
-
-    def push(self, move: Tensor) -> list[Tensor]:
-        """The Jacobian times `move`."""
+    def add(
+        self, matrix: Tensor, deals: Sequence[Sequence[Deal]], seeds: Tensor | None
+    ) -> Tensor | None:
+        """Add each group's deals to `matrix`. Give the transposed Jacobian times `seeds`."""
 
 
-def _refuse_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Catches the closure of another optimizer, whose loss would pass for a single residual."""
-    if func in BACKWARD:
-        raise TypeError(
-            f"{user_location()}: the residuals call backward(). Return the tensors that should "
-            "be zero, before they are squared; or pass this closure to gg.optim.Broyden."
-        )
+class RowByRow:
+    """Serves for any residual. `pull` is its backward pass, from a flat seed to a vector."""
+
+    def __init__(self, like: Tensor, pull: Callable[[Tensor], Tensor]) -> None:
+        self._zeros, self._pull = like.new_zeros(like.numel()), pull
+        self.groups, self.is_slow = [torch.arange(like.numel(), device=like.device)], True
+
+    def add(
+        self, matrix: Tensor, deals: Sequence[Sequence[Deal]], seeds: Tensor | None
+    ) -> Tensor | None:
+        rows: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        for first, places, signs in deals[0]:
+            for row, pair in enumerate(zip(places, signs.to(self._zeros), strict=True), first):
+                rows.setdefault(row, []).append(pair)
+        for row, pairs in rows.items():
+            places, signs = map(torch.cat, zip(*pairs, strict=True))
+            matrix[row] += self._pull(self._zeros.index_add(0, places, signs))
+        return None if seeds is None else self._pull(seeds.to(self._zeros))
 
 
-def evaluate(residuals: Callable[[], Any]) -> list[Tensor]:
-    with torch.enable_grad(), Watcher(_refuse_backward), higher_order():
-        leaves = [leaf for leaf in tree_leaves(residuals()) if leaf is not None]
-    for leaf in leaves or [None]:
-        if not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
-            given = f"a tensor of {leaf.dtype}" if isinstance(leaf, Tensor) else repr(leaf)
-            raise TypeError(
-                f"{user_location()}: the residuals hold {given}. Return real tensors that should "
-                "be zero, alone or in a list or dict; for a complex one, torch.view_as_real(r)."
-            )
-    return leaves
+class Linearisation:
+    """The residuals at one point, as one vector, and their Jacobian there.
 
-
-def flat(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Plain copies: a residual may be a view of a weight, or of a subclass that labels columns."""
-    return [output.detach().as_subclass(Tensor).flatten().clone() for output in outputs]
-
-
-def check_callable(residuals: Any) -> None:
-    if not callable(residuals):
-        raise TypeError(
-            f"{user_location()}: residuals must be a function of no arguments, not "
-            f"{type(residuals).__name__}. Pass one such as `lambda: model(x) - y`."
-        )
-
-
-def row_by_row(
-    value: Tensor, columns: int, pull: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The rows for one flat residual, with a backward pass for each."""
-
-    def row(entry: int) -> Tensor:
-        seed = torch.zeros_like(value)
-        seed[entry] = 1
-        return pull(seed)
-
-    for entries in torch.arange(len(value), device=value.device).split(block_rows(columns)):
-        if len(entries):
-            yield entries, torch.stack([row(entry) for entry in entries.tolist()])
-
-
-class Eager:
-    """Works from the autograd graph of an evaluation, so it serves for any function."""
+    `parts` has the rows of each residual, or `None` for one that no weight leads to.
+    """
 
     def __init__(
-        self, residuals: Callable[[], Any], outputs: list[Tensor], weights: Weights
+        self, values: Sequence[Tensor], parts: Sequence[Rows | None], weights: Weights
     ) -> None:
-        self._residuals, self._outputs, self._weights = residuals, outputs, weights
-        self._versions = versions(weights.parameters)
-        self.values = flat(outputs)
+        self.residual, self._weights = flat(values, weights), weights
+        ends = [0, *accumulate(value.numel() for value in values)]
+        self._parts = [(p, ends[i], ends[i + 1]) for i, p in enumerate(parts) if p is not None]
+        self.groups = [group + start for part, start, _ in self._parts for group in part.groups]
+        self.count = sum(map(len, self.groups))  # Of the entries that depend on a weight.
+        self.slow_rows = sum(end - start for part, start, end in self._parts if part.is_slow)
 
-    def passes(self) -> int:
-        return sum(output.numel() for output in self._outputs if output.requires_grad)
+    def sketched(self, sketch: Sketch) -> tuple[Tensor, Tensor]:
+        """The sketch of the Jacobian J, and the exact Jᵀr."""
+        matrix = self.residual.new_zeros(sketch.height, self._weights.count)
+        gradient, deals = matrix.new_zeros(self._weights.count), iter(sketch.deals)
+        with without_autocast():
+            for part, start, end in self._parts:
+                seeds = None if sketch.is_exact else self.residual[start:end]
+                pulled = part.add(matrix, [next(deals) for _ in part.groups], seeds)
+                gradient += 0 if pulled is None else pulled
+        return matrix, sketch(self.residual) @ matrix if sketch.is_exact else gradient
 
-    def blocks(self) -> Iterator[Block]:
-        for index, (output, value) in enumerate(zip(self._outputs, self.values, strict=True)):
+    def matrix(self) -> Tensor:
+        """The whole Jacobian, with its rows in the order of the entries."""
+        rows = self.residual.new_zeros(len(self.residual), self._weights.count)
+        if self.count:
+            rows[torch.cat(self.groups)] = self.sketched(Sketch(self.groups, self.count))[0]
+        return rows
 
-            def pull(seed: Tensor, output: Tensor = output) -> Tensor:
-                return self._weights.joined(self._gradients([output], [seed]))
 
-            if output.requires_grad:
-                for entries, rows in row_by_row(value, self._weights.count, pull):
-                    yield index, entries, rows
+def flat(values: Sequence[Tensor], weights: Weights) -> Tensor:
+    """A plain copy: a residual may be a view of a weight, or of a subclass that labels columns."""
+    with without_function_modes():
+        pieces = [value.detach().flatten().to(weights.device, weights.wide) for value in values]
+        return torch.cat([torch.empty(0, dtype=weights.wide, device=weights.device), *pieces])
 
-    def _gradients(
-        self, outputs: Sequence[Tensor], seeds: Sequence[Tensor], *, attach: bool = False
-    ) -> list[Tensor | None]:
-        with torch.set_grad_enabled(attach), higher_order():
-            shaped = [seed.view(y.shape) for seed, y in zip(seeds, outputs, strict=True)]
-            return pull_back(outputs, self._weights.parameters, shaped, attach=attach)
 
-    def pull(self, seeds: Sequence[Tensor]) -> Tensor:
-        # A trial move raises the weights' version counters. Autograd then refuses the old graph,
-        # even though their values have been put back.
-        if (now := versions(self._weights.parameters)) != self._versions:
-            self._outputs, self._versions = evaluate(self._residuals), now
-        return self._weights.joined(self._gradients(self._outputs, seeds))
+def by_autograd(residuals: Sequence[Tensor], weights: Weights) -> Linearisation:
+    """It serves only until the parameters are next written to."""
 
-    @cached_property
-    def _transposed(self) -> tuple[list[Tensor], list[Tensor | None]]:
-        seeds = [torch.zeros_like(value, requires_grad=True) for value in self.values]
-        return seeds, self._gradients(self._outputs, seeds, attach=True)
+    def rows(residual: Tensor) -> RowByRow:
+        def pull(seed: Tensor) -> Tensor:
+            with higher_order():
+                seeds = [seed.view(residual.shape)]
+                return weights.joined(
+                    pull_back([residual], weights.parameters, seeds, attach=False)
+                )
 
-    def push(self, move: Tensor) -> list[Tensor]:
-        seeds, gradients = self._transposed
-        pieces = zip(gradients, move.split(self._weights.sizes), strict=True)
-        reached = [(g, piece.view(g.shape).to(g.dtype)) for g, piece in pieces if g is not None]
-        found = pull_back([g for g, _ in reached], seeds, [v for _, v in reached], attach=False)
-        return zeros_for_none(found, seeds)
+        return RowByRow(residual.detach().as_subclass(Tensor), pull)
+
+    parts = [rows(r) if r.requires_grad and r.numel() else None for r in residuals]
+    return Linearisation(residuals, parts, weights)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradgrad._ir.location import user_location
 from gradgrad._optim import ranks
-from gradgrad._optim.base import SecondOrder
+from gradgrad._optim.base import SecondOrder, as_number
 from gradgrad._optim.line_search import SearchResult, Trial, search
 from gradgrad._optim.stalls import cause_of_stall
 from gradgrad._optim.weights import Weights
@@ -53,7 +53,7 @@ class _Objective:
             p.grad = None
         returned = self._closure()
         grads = [p.grad for p in weights.parameters]
-        loss, gradient = _number(returned), weights.joined(grads)
+        loss, gradient = as_number(returned), weights.joined(grads)
         if self.shared:
             loss, gradient = ranks.averaged(loss, gradient)
         self.latest = Point(vector, loss, gradient, grads)
@@ -82,35 +82,19 @@ class _Objective:
             p.grad = grad
 
 
-def _number(loss: Any) -> float:
-    if isinstance(loss, float | int) or (isinstance(loss, Tensor) and loss.numel() == 1):
-        return loss.item() if isinstance(loss, Tensor) else float(loss)
-    given = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-    raise TypeError(
-        f"{user_location()}: the closure returned {given}, not one number. End it with "
-        "`loss.backward()` and `return loss`."
-    )
-
-
 class QuasiNewton(SecondOrder):
     def _inverse_hessian(self, state: dict[str, Any], weights: Weights) -> InverseHessian:
         raise NotImplementedError
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any]) -> Tensor:  # type: ignore[override]
         """Make up to `max_iter` iterations, and give the loss at the weights that they end on.
 
         `closure` computes the loss, calls `backward()` on it, and returns it.
         """
-        if not callable(closure):
-            raise TypeError(
-                f"{user_location()}: {self._method} evaluates the loss many times in a step. Call "
-                "step(closure), with a function that computes the loss, calls backward() and "
-                "returns the loss."
-            )
+        self._check_closure(closure)
         iterations, weights = self._option("max_iter"), self._begin()
         objective = _Objective(closure, weights)
-        if objective.shared:
-            ranks.refuse_unequal(objective.accepted.weights, self._method)
+        ranks.refuse_unequal(objective.accepted.weights, self._method)
         try:
             with torch.enable_grad():
                 self._start(objective)

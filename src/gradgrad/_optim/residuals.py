@@ -1,176 +1,174 @@
-"""Runs the user's function once, and picks the fastest way that reproduces what it did."""
+"""The user's function, as residuals at any weights."""
 
-import threading
-from collections import OrderedDict
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradgrad._autodiff.mode import higher_order
-from gradgrad._autodiff.reverse import pull_back
-from gradgrad._effects.walk import nodes_below
-from gradgrad._optim.compiled import Backward, Compiled, Programs
-from gradgrad._optim.linearisation import Eager, Linearisation, evaluate, flat
-from gradgrad._optim.programs import structure
-from gradgrad._optim.tracer import ResidualTracer
-from gradgrad._optim.weights import Weights
-from gradgrad._torch.engine import function_class
+from gradgrad._effects.walk import Makers
+from gradgrad._effects.watchers import Watcher
+from gradgrad._ir.location import Location, user_location
+from gradgrad._optim.base import as_number
+from gradgrad._optim.calls import OneCall, called
+from gradgrad._optim.capture import capture
+from gradgrad._optim.compiled import Compiled, compiled_from
+from gradgrad._optim.linearisation import Linearisation, by_autograd, flat
+from gradgrad._optim.programs import Form
+from gradgrad._optim.squares import NotSquares, weighted_squares
+from gradgrad._optim.weights import Weights, as_real, real_parts
 from gradgrad._torch.interception import without_function_modes
-from gradgrad._trace.tracer import Tracer
+from gradgrad._torch.pytree import tree_leaves
 
-_KEPT_PROGRAMS = 8
-_CALLS_FOR_EACH_TABLE = 200
-_MOST_PASSES_TO_CHECK = 64
+_MOST_TERMS = 32  # A result with more entries than this is not a stack of a loss's terms.
 
 
-class _Cache(threading.local):
-    def __init__(self) -> None:
-        self.programs: OrderedDict[Any, Programs] = OrderedDict()  # By their graph's structure.
-        self._calls = 0
-        self._parent: Tracer | None = None
-
-    def parent(self) -> Tracer:
-        """A tracer whose table of shapes grows with each new size, so it is renewed at times."""
-        if self._parent is None or not self._calls % _CALLS_FOR_EACH_TABLE:
-            self._parent = Tracer()
-        self._calls += 1
-        return self._parent
-
-    def keep(self, key: Any, programs: Programs) -> None:
-        self.programs[key] = programs
-        self.programs.move_to_end(key)
-        if len(self.programs) > _KEPT_PROGRAMS:
-            self.programs.popitem(last=False)
+def entries(results: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The results as they are. The real part of a complex entry comes before its imaginary part."""
+    with without_function_modes():
+        return [as_real(result) for result in results]
 
 
-_cache = _Cache()
+def mean_squares(results: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The residuals whose squares add up to the mean squares of `results`."""
+    with without_function_modes():
+        return [part * max(r.numel(), 1) ** -0.5 for r in results for part in real_parts(r)]
+
+
+class Reading(NamedTuple):
+    """What the function itself gave."""
+
+    loss: float  # A closure's may differ from the sum of the squares by a constant.
+    residual: Tensor
 
 
 class Residuals:
-    """The user's function, for as long as nothing but the weights changes."""
+    """The user's function, for as long as nothing but the weights changes.
 
-    def __init__(self, function: Callable[[], Any], weights: Weights) -> None:
-        self._function, self._weights = function, weights
-        self._replay: Compiled | None = None
-        self._first_key: Any = None
-        self._is_traceable = True
-
-    @property
-    def replays(self) -> bool:
-        """Whether programs stand in for the function."""
-        return self._replay is not None
-
-    def called(self) -> list[Tensor]:
-        """The flat residuals, from the function itself."""
-        return flat(evaluate(self._function))
-
-    def values(self) -> list[Tensor]:
-        return self.called() if self._replay is None else self._replay.evaluate()
-
-    def linearised(self) -> Linearisation:
-        """The residuals and their Jacobian at the weights that the parameters hold."""
-        if self._replay is not None:
-            self._replay.values = self._replay.evaluate()
-            return self._replay
-        if not self._is_traceable:
-            return Eager(self._function, evaluate(self._function), self._weights)
-        tracer = ResidualTracer(self._weights.parameters, _cache.parent())
-        outputs = None
-        # `Subclass(tensor)` fails under any dispatch mode. An error of the user's comes again.
-        with suppress(RuntimeError), tracer.following():
-            outputs = evaluate(self._function)
-        if outputs is None:
-            self._is_traceable = False
-            return self.linearised()
-        compiled, is_opaque = None, _has_custom_backward(outputs)
-        # Whatever fails here is done again by autograd, which raises if the fault is the user's.
-        with suppress(Exception):
-            compiled = tracer.is_complete and self._compile(tracer, outputs, is_opaque=is_opaque)
-        if not compiled:
-            self._is_traceable = False
-            return Eager(self._function, outputs, self._weights)
-        # Python that has seen a value may do something else at other weights.
-        if not (tracer.has_leaked or is_opaque):
-            self._replay = compiled
-        return compiled
-
-    def _compile(
-        self, tracer: ResidualTracer, outputs: list[Tensor], *, is_opaque: bool
-    ) -> Compiled | None:
-        weights, seeds = self._weights, _probes(outputs)
-        results, backwards = list(outputs), list[Backward]()
-        gradient = torch.zeros_like(weights.read())
-        for index, (output, seed) in enumerate(zip(outputs, seeds, strict=True)):
-            tracer.vary(seed)
-            with tracer.following(), higher_order():
-                found = pull_back([output], weights.parameters, [seed], attach=False)
-            if output.numel() and (reached := [g for g in found if g is not None]):
-                numbers = count(len(results))
-                places = tuple(None if g is None else next(numbers) for g in found)
-                backwards.append(Backward(index, len(backwards), places))
-                results += reached
-                gradient += weights.joined(found)
-        with without_function_modes():
-            traced = tracer.graph([seeds[backward.residual] for backward in backwards], results)
-            if traced is None:
-                return None
-            graph, inputs = traced
-            key = structure(graph), *backwards, *weights.sizes
-            self._first_key = self._first_key or key
-            # A graph that changes with the weights would be compiled for a single use.
-            native = key == self._first_key
-            known = _cache.programs.get(key) if native else None
-            programs = known or Programs(
-                graph, len(outputs), backwards, weights.sizes, compiled=native
-            )
-            compiled = Compiled(programs, inputs, weights, flat(outputs))
-            if not _agrees(compiled, weights, seeds, gradient, thoroughly=is_opaque or not known):
-                return None
-            if native:
-                _cache.keep(key, programs)
-            return compiled
-
-
-def _probes(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Seeds in general position, which leave the user's generator alone."""
-    generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(y.shape, generator=generator, dtype=y.dtype, device="cpu").to(y.device)
-        for y in outputs
-    ]
-
-
-def _agrees(
-    compiled: Compiled, weights: Weights, seeds: list[Tensor], gradient: Tensor, *, thoroughly: bool
-) -> bool:
-    """Whether the programs give what the real evaluation did.
-
-    They do not if an extension wrote to memory without an operator, or if a custom backward pass
-    is not linear in its seed.
+    `form` says what to make of the tensors that it returns. A closure's residuals are the squares
+    behind the losses that it calls `backward()` on.
     """
-    real = torch.cat(compiled.values)
-    tolerance = max(weights.epsilon, *(torch.finfo(s.dtype).eps for s in seeds)) ** 0.5
-    # Near a solution, residuals are small differences of terms of about this size.
-    terms = gradient.norm() * weights.read().abs().max()
-    if not (torch.cat(compiled.evaluate()) - real).norm() <= tolerance * (real.norm() + terms):
+
+    def __init__(self, function: Callable[[], Any], weights: Weights, form: Form) -> None:
+        self._function, self._weights, self._form = function, weights, form
+        self._first: Any = None
+
+    def evaluated(self) -> Reading:
+        """The function's own values, at the weights that the parameters hold."""
+        call = called(self._call)
+        return self._reading(call, self._residuals(call))
+
+    def linearised(self) -> tuple[Reading, Linearisation, Compiled | None]:
+        """The same with the Jacobian, and any programs that stand for this call."""
+        weights = self._weights
+        call, captured = capture(self._call)
+        residuals, compiled = self._residuals(call), None
+        if not call.losses and self._form is mean_squares:
+            _refuse_losses(call.results, weights)
+        if captured is not None:
+            self._first = self._first or captured[:3]
+            form = weighted_squares if call.losses else self._form
+            # A recording that changes with the weights would be compiled for a single use.
+            native = captured[:3] == self._first
+            compiled = compiled_from(captured, form, residuals, weights, native=native)
+        linear = (
+            compiled.linearised(weights.read()) if compiled else by_autograd(residuals, weights)
+        )
+        return self._reading(call, residuals), linear, compiled
+
+    def _call(self) -> Any:
+        """Each `.grad` is left as one call of a closure makes it, and otherwise as it was."""
+        parameters = self._weights.parameters
+        with without_function_modes():
+            before = [p.grad for p in parameters]
+            for p in parameters:
+                p.grad = None
+        try:
+            return self._function()
+        finally:
+            with without_function_modes():
+                if all(p.grad is None for p in parameters):
+                    for p, grad in zip(parameters, before, strict=True):
+                        p.grad = grad
+
+    def _residuals(self, call: OneCall) -> list[Tensor]:
+        if not call.losses:
+            _check_returned(call.returned)
+            return self._form(call.results, self._weights.parameters)
+        if self._form is entries:
+            raise TypeError(
+                f"{user_location()}: the residuals call backward(). Return the tensors that "
+                "should be zero, before they are squared."
+            )
+        try:
+            found = weighted_squares(call.losses, self._weights.parameters)
+        except NotSquares:
+            found = self._explained()
+        if not found:
+            raise ValueError(
+                f"{user_location()}: the closure gave no parameter a gradient. Pass the optimizer "
+                "the parameters that the loss uses."
+            )
+        return found
+
+    def _explained(self) -> list[Tensor]:
+        """Call the closure again, to learn which line makes each node of its autograd graph."""
+        makers: Makers[Location] = Makers()
+        with Watcher(after=lambda *_: makers.claim(user_location())):
+            call = called(self._call)
+        try:
+            return weighted_squares(call.losses, self._weights.parameters)
+        except NotSquares as error:
+            raise ValueError(
+                f"{makers.of(error.term) or user_location()}: GaussNewton needs a loss that is a "
+                f"weighted sum of squares, but this term {error.reason}. Use gg.optim.Broyden, "
+                "which takes any smooth loss."
+            ) from None
+
+    def _reading(self, call: OneCall, residuals: Sequence[Tensor]) -> Reading:
+        residual = flat(residuals, self._weights)
+        loss = as_number(call.returned) if call.losses else residual.dot(residual).item()
+        return Reading(loss, residual)
+
+
+def _check_returned(returned: Any) -> None:
+    for leaf in [leaf for leaf in tree_leaves(returned) if leaf is not None] or [None]:
+        if not (isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
+            given = f"a tensor of {leaf.dtype}" if isinstance(leaf, Tensor) else repr(leaf)
+            raise TypeError(
+                f"{user_location()}: the function returned {given}, and did not call backward(). "
+                "Return the tensors that should be zero, alone or in a list or dict."
+            )
+
+
+def _refuse_losses(results: Sequence[Tensor], weights: Weights) -> None:
+    """A loss in place of residuals would be squared again, and teach one direction at a time."""
+    moving = [r for r in results if r.requires_grad]
+    losses = [_is_loss(r, weights) for r in moving]
+    cure = (
+        "Call backward() on the loss before you return it, as for torch.optim.LBFGS; or return "
+        "the tensors that should be zero, before they are squared."
+    )
+    if losses and all(losses):
+        raise TypeError(f"{user_location()}: the function returned a loss, not residuals. {cure}")
+    if any(losses) or (sum(r.numel() for r in moving) == 1 and weights.count > 1):
+        warnings.warn_explicit(
+            f"GaussNewton squares a residual that looks like a loss. If it is one: {cure}",
+            UserWarning,
+            *user_location(),
+        )
+
+
+def _is_loss(result: Tensor, weights: Weights) -> bool:
+    """Whether `result` adds up more squares than it has entries, and nothing else."""
+    if result.numel() > _MOST_TERMS or result.is_complex():
         return False
-    if not thoroughly:
-        return True
-    seeds = [seed.flatten() for seed in seeds]
-    if compiled.passes() > _MOST_PASSES_TO_CHECK:
-        again = -compiled.pull([-seed for seed in seeds])
-    else:
-        again = torch.zeros_like(gradient)
-        for index, entries, rows in compiled.blocks():
-            again += seeds[index][entries].to(rows.dtype) @ rows
-    return bool((again - gradient).norm() <= tolerance * gradient.norm())
-
-
-def _has_custom_backward(outputs: Sequence[Tensor]) -> bool:
-    """No mode sees what a custom `backward` reads through NumPy or in an extension."""
-    kinds = map(function_class, nodes_below(output.grad_fn for output in outputs))
-    return any(k and k.__module__.partition(".")[0] not in ("gradgrad", "torch") for k in kinds)
+    try:
+        squares = flat(weighted_squares([result], weights.parameters), weights)
+    except NotSquares:
+        return False
+    total = flat([result], weights).sum()
+    return len(squares) > result.numel() and bool(
+        torch.isclose(squares.dot(squares), total, 1e-4, 0)
+    )

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from gradgrad._effects.calls import FORM_ONLY, name_of
 from gradgrad._ir.graph import Graph, Node, Value, map_values
-from gradgrad._optim.tracer import INDEXING
 
 aten = torch.ops.aten
 
 _NONE = torch.iinfo(torch.int32).max
 
+INDEXING = {
+    *(aten.index, aten.index_put, aten.index_select, aten.index_add, aten.gather, aten.scatter_add)
+}
 # These only move numbers about, or add them up, so they can be run on the labels themselves.
 _MOVES = INDEXING | {
     getattr(aten, name)
@@ -30,7 +32,7 @@ _MOVES = INDEXING | {
     split_with_sizes squeeze stack t transpose tril triu unbind unsafe_split unsqueeze
     """.split()  # noqa: SIM905
 }
-_ELEMENTWISE = {aten._to_copy, aten.copy, aten.masked_fill, aten.where} | {
+_ELEMENTWISE = {aten._conj_physical, aten._to_copy, aten.copy, aten.masked_fill, aten.where} | {
     getattr(aten, f"{name}_backward")
     for name in ("elu", "gelu", "hardtanh", "leaky_relu", "mish", "silu", "softplus", "threshold")
 }
@@ -116,7 +118,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(map(int, value.shape))
 
 
-def _summed_axes(node: Node) -> list[int]:
+def summed_axes(node: Node) -> list[int]:
     rank = len(node.args[0].shape)
     named = node.args[1] if node.args[1:] else None
     return [axis % max(rank, 1) for axis in named] if named else list(range(rank))
@@ -133,8 +135,12 @@ def _through(node: Node, labels: dict[Value, Tensor], graph: Graph) -> list[Tens
     if family in _ELEMENTWISE or torch.Tag.pointwise in node.op.tags:
         spread = [each.expand(shape) for each in labels.values()]
         return [spread[0] if len(spread) == 1 else _merged(torch.stack(spread), [0])[0]]
+    if family is aten.view_as_complex:
+        return [_merged(labels[args[0]], [-1]).squeeze(-1)]
+    if family is aten.view_as_real:
+        return [labels[args[0]].unsqueeze(-1).expand(shape)]
     if family in (aten.sum, aten.mean):
-        return [_merged(labels[args[0]], _summed_axes(node)).reshape(shape)]
+        return [_merged(labels[args[0]], summed_axes(node)).reshape(shape)]
     if len(labels) > 1:
         raise Mixing
     ((value, only),) = labels.items()
@@ -157,7 +163,7 @@ def _moved(node: Node, labels: dict[Value, Tensor], graph: Graph) -> list[Tensor
         def operand(value: Value) -> Tensor:
             if value in given:
                 return given[value]
-            if value.dtype.is_floating_point:
+            if value.dtype.is_floating_point or value.dtype.is_complex:
                 return torch.zeros(_shape(value), dtype=torch.int32, device=device)
             if value not in graph.constants:  # An index that changes with the weights.
                 raise Mixing
@@ -182,7 +188,7 @@ def _contracted(
     if family in (aten.mm, aten.mv) and len(labellings[0]) == 1:
         choices = [((node.args[0], 1), (node.args[1], 0))]
     elif family is aten.sum:
-        choices = [((node.args[0], axis),) for axis in _summed_axes(node)]
+        choices = [((node.args[0], axis),) for axis in summed_axes(node)]
     for operands in choices:
         value, axis = next(operand for operand in operands if operand[0] in labellings[0])
         others = [other for other in range(len(value.shape)) if other != axis]
