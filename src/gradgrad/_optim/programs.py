@@ -20,7 +20,7 @@ from gradgrad._optim.shares import Shares
 from gradgrad._optim.sparsity import INDEXING, Mixing, find_sparsity
 from gradgrad._record.recording import Structure
 from gradgrad._record.traces import Trace
-from gradgrad._rewrite.rewriting import in_taylor_mode
+from gradgrad._rewrite.rewriting import rewritten
 from gradgrad._scan.loop import unrolled
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.tracing import without_autocast
@@ -130,14 +130,14 @@ class Programs:
     ) -> None:
         self.is_right: bool | None = None  # Unknown until they have been compared with autograd.
         labels = [None] * len(numbers)
-        rewritten = in_taylor_mode(structure, numbers, labels, outputs)
-        trace = rewritten.trace if rewritten else Trace(structure, numbers, labels)
+        cheaper = rewritten(structure, numbers, labels, outputs)
+        trace = cheaper.trace if cheaper else Trace(structure, numbers, labels)
         tracer, passes = trace.tracer, []
         weights = [trace.inputs[place] for place in places if place is not None]
         with trace.running():
-            if rewritten is None:
+            if cheaper is None:
                 results = structure.replay(trace.inputs, trace.numbers, outputs)
-            residuals = form(rewritten.outputs if rewritten else results, weights)
+            residuals = form(cheaper.outputs if cheaper else results, weights)
             for residual in residuals:
                 seed = tracer.placeholder(residual.shape, residual.dtype, residual.device)
                 found = iter(pull_back([residual], weights, [seed], attach=False))
