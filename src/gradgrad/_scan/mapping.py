@@ -25,9 +25,11 @@ from gradgrad._torch.symbolic import traced_value
 from gradgrad._torch.transforms import VMAP
 from gradgrad._trace.tracer import Tracer, current_tracer
 
-# A back end may run all slices as one batch while their values together have no more elements.
-_LARGEST_BATCH = 1 << 25
-_SMALLEST_BLOCK = 4
+# A back end runs a block of slices as one batch. These count the elements of all of its values.
+# A block of a few slices shares the cost of reading what they have in common, and a longer one
+# pays only while it stays in the cache.
+_CACHED_BATCH, _LARGEST_BATCH = 1 << 21, 1 << 26
+_SMALLEST_BLOCK, _USUAL_BLOCK = 2, 12
 _FEW_CHUNKS = 2
 
 
@@ -54,7 +56,8 @@ def mapped(
         invariants = Replay(before)(given, tuple(map(sizes.symbolic, before.sizes)))
         made = (y for node in body.nodes if not _is_free(node) for y in node.results if y)
         size = Estimate(whole.sizes)
-        block = _LARGEST_BATCH // max(sum(size(*y.shape) for y in made), 1)
+        elements = max(sum(size(*y.shape) for y in made), 1)
+        block = min(max(_CACHED_BATCH // elements, _USUAL_BLOCK), _LARGEST_BATCH // elements)
         if traced_value(length) <= block or block < _SMALLEST_BLOCK:
             loop = Loop(body, recompute=traced_value(length) > block)
             return execute(loop, [], xs, invariants, length)

@@ -1,9 +1,11 @@
-"""Operators that have a twin but no public name."""
+"""Operators that have a twin but no public name, and what they do in private."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
+from gradgrad._torch.isolation import unobserved
 from gradgrad._torch.names import Private, private
 
 sync_batch_norm = private("torch.nn.modules._functions", "SyncBatchNorm")
@@ -26,3 +28,11 @@ assume = private("torch", "_check", lambda condition: None)
 def overload_of(custom_op: torch.library.CustomOpDef) -> Any:
     """The member of `torch.ops` behind a function made by `torch.library.custom_op`."""
     return custom_op._opoverload
+
+
+@cache
+def factorises_the_transpose() -> bool:
+    """Whether `slogdet` saves the factors of a contiguous matrix's transpose, and not its own."""
+    with unobserved():
+        upper = torch.tensor([[2.0, 1.0], [0.0, 2.0]], dtype=torch.float64, device="cpu")
+        return bool(torch.ops.aten._linalg_slogdet(upper)[2][1, 0])

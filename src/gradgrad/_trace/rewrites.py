@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gradgrad._torch.kernels import factorises_the_transpose
 from gradgrad._torch.standins import without_dispatch_modes
 from gradgrad._torch.symbolic import expression
 from gradgrad._trace.refusal import Untraceable
@@ -106,6 +107,28 @@ def _dropout(tracer: "Tracer", x: Tensor, p: float, train: bool | None) -> Any:
     scaled = tracer.run(aten.mul.Tensor, (noise, 1 / (1 - p) if p < 1 else 0.0), {})
     kept = tracer.run(aten.ne.Scalar, (noise, 0), {})
     return tracer.run(aten.mul.Tensor, (x, scaled), {}), kept
+
+
+@_rewrites(aten._linalg_slogdet.default)
+def _slogdet(tracer: "Tracer", x: Tensor) -> Any:
+    """The kernel factorises the transpose of a contiguous matrix, and autograd relies on that.
+
+    A back end may lay the matrix out otherwise, so the graph says which one is factorised.
+    """
+    if x.dtype not in (torch.float32, torch.float64) or x.dim() < 2 or x.shape[-1] != x.shape[-2]:
+        return NotImplemented
+    apply, matrix = tracer.tape.apply, tracer.read(x)
+    if x.is_contiguous() and factorises_the_transpose():
+        matrix = apply(aten.transpose.int, matrix, -2, -1)
+    lu, pivots, _ = apply(aten.linalg_lu_factor_ex.default, matrix)
+    rows = apply(aten.arange.start, 1, x.shape[-1] + 1, dtype=torch.int32, device=x.device)
+    diagonal = apply(aten.diagonal.default, lu, 0, -2, -1)
+    signs = apply(aten.sign.default, diagonal)
+    kept = apply(aten.eq.Tensor, pivots, rows)
+    signs = apply(aten.where.self, kept, signs, apply(aten.neg.default, signs))
+    logarithms = apply(aten.log.default, apply(aten.abs.default, diagonal))
+    sign, total = apply(aten.prod.dim_int, signs, -1), apply(aten.sum.dim_IntList, logarithms, [-1])
+    return tuple(map(tracer.tensors, (sign, total, lu, pivots)))
 
 
 def _batch_norm(op: Any) -> Callable[..., Any]:

@@ -34,6 +34,33 @@ def test_known_positions_stay_in_native_code(pick):
     assert not Compiled(penalty(pick), rows(), dynamic=False).check().left_to_pytorch
 
 
+FIRST, SECOND = torch.tensor([[2, 0, -1], [1, 1, 0]]), torch.tensor([4, -5, 4], dtype=torch.int32)
+BY_TENSORS = {
+    "an inner axis": lambda x: x[:, FIRST],
+    "two inner axes": lambda x: x[:, FIRST, SECOND],
+    "the first two axes": lambda x: x[SECOND, FIRST],
+    "index_select": lambda x: x.index_select(2, FIRST[1].int()),
+    "index_add": lambda x: x.index_add(1, FIRST[1], x.cos()),
+    "a diagonal": lambda x: x[..., :3].diagonal(0, 2, 1).diag_embed(0, 0, 2),
+    "a product": lambda x: x * x.detach().prod(1, keepdim=True) * torch.arange(3, 13, 2),
+}
+
+
+@pytest.mark.parametrize("pick", BY_TENSORS.values(), ids=BY_TENSORS)
+def test_picks_by_tensors_stay_in_native_code(pick):
+    assert not Compiled(penalty(pick), rows(), dynamic=False).check().left_to_pytorch
+
+
+@pytest.mark.parametrize("bad", [(0, 5), (1, -6), (3, 0), (-4, 4)])
+@pytest.mark.parametrize("inner", [False, True])
+def test_each_of_two_indices_has_its_own_bounds(bad, inner):
+    def pick(x, i, j):
+        return x[:, i, j] if inner else x[0][i, j]
+
+    with pytest.raises(IndexError, match="out of bounds"):
+        Compiled(pick, rows(), *(torch.tensor([0, n]) for n in bad), dynamic=False)()
+
+
 def test_messages_that_are_sent_by_an_expanded_index_stay_in_native_code():
     receivers, senders = torch.randint(70, (2, 300))
 

@@ -122,6 +122,7 @@ def test_every_rule_names_an_operator():
 COMPOSITES = """
     __getitem__ __rdiv__ __rmatmul__ __rpow__ __rsub__ bool chunk cross_entropy diff double einsum
     flatten hstack inner kron layer_norm linear log_softmax long matmul movedim mT narrow norm
+    inv inv_ex logdet lu_factor lu_factor_ex lu_solve slogdet solve solve_ex
     nll_loss normalize outer prelu relu6 selu softmax square T tensordot unflatten vector_norm where
 """
 

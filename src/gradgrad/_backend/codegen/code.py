@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-ELEMENTS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64", torch.bool: "i1"}
+ELEMENTS = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.bool: "i1",
+}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 _BYTES = {"float": 4, "double": 8, "i64": 8, "i32": 4, "i8": 1, "i1": 1, "ptr": 8}
 

@@ -122,9 +122,10 @@ def _intrinsic(name: str) -> Callable[[Reg], Reg]:
 def cast(x: Reg, to: Type) -> Reg:
     if x.type.element == "i1":
         return x.select(x.code.constant(1, to), 0)
-    if x.type.is_float:
-        return x.convert("fpext" if to.itemsize > x.type.itemsize else "fptrunc", to)
-    return x.convert("sitofp", to)
+    if x.type.is_float != to.is_float:
+        return x.convert("sitofp" if to.is_float else "fptosi", to)
+    wider, narrower = ("fpext", "fptrunc") if to.is_float else ("sext", "trunc")
+    return x.convert(wider if to.itemsize > x.type.itemsize else narrower, to)
 
 
 SERIES: dict[str, Callable[..., Reg]] = {

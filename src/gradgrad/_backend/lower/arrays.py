@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradgrad._backend.lower.builder import FLOATS, Builder
+from gradgrad._backend.lower.builder import FLOATS, INTEGERS, Builder
 from gradgrad._backend.lower.views import View
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import Number, Unsupported
@@ -14,6 +14,7 @@ from gradgrad._ir.primitives import Number, Unsupported
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _FOR_INTEGERS = ("add", "sub", "mul", "neg", *_COMPARISONS)
 _FOR_BOOLEANS = ("and", "or", "xor", "eq", "ne")
+_ALLOWED = {**dict.fromkeys(INTEGERS, _FOR_INTEGERS), torch.bool: _FOR_BOOLEANS}
 
 
 def _binary(function: str, swapped: bool = False) -> Callable[["Array", Any], "Array"]:
@@ -67,7 +68,7 @@ class Array:
         return self.seen(self.builder.map("cast", [self.view], dtype))
 
     def apply(self, function: str, *others: Any) -> "Array":
-        allowed = {torch.int64: _FOR_INTEGERS, torch.bool: _FOR_BOOLEANS}.get(self.dtype)
+        allowed = _ALLOWED.get(self.dtype)
         if function not in allowed if allowed else function in _FOR_BOOLEANS[:3]:
             raise Unsupported
         views = [self.view, *(self.like(other).view for other in others)]

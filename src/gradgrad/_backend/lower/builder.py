@@ -27,7 +27,8 @@ from gradgrad._ir.primitives import (
 from gradgrad._ir.sizes import Estimate, canonical, product
 
 FLOATS = (torch.float32, torch.float64)
-DTYPES = (*FLOATS, torch.int64, torch.bool)
+INTEGERS = (torch.int64, torch.int32)
+DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _COMMUTATIVE = ("add", "mul")
@@ -63,6 +64,7 @@ class Builder:
     def __init__(self, estimate: Estimate, limits: Limits) -> None:
         self.estimate, self.limits = estimate, limits
         self.length: Size = 1  # of the loop whose body is being lowered
+        self.carries = False  # Whether a step of that loop depends on the one before.
         self.nonnegative: set[sympy.Expr] = set()  # what the ops assume of the sizes
         self.constants: dict[Op, torch.Tensor] = {}
         self._made: dict[Any, Any] = {}
@@ -221,7 +223,9 @@ class Builder:
     def gather(self, table: View, index: View) -> View:
         """`table[index]`."""
         table = self.one_factor(table, 0)
-        if not table.dims[0] or table.time or table.dims[0][0].step == STILL or index.time:
+        if not table.dims[0] or table.dims[0][0].step == STILL or index.time:
+            raise Unsupported
+        if table.time and self.carries:
             raise Unsupported
         ((entries, entry),) = table.dims[0]
         rank, index = len(index.dims), self._stored(index)
@@ -239,9 +243,11 @@ class Builder:
         views = _broadcast([values, index])
         dims = self._columns(views)
         summed = [column for dim in dims[1 : rank + 1] for column in dim]
-        if entries == 1 or values.time or index.time or any(c[1].step == STILL for c in summed):
+        if entries == 1 or index.time or any(c[1].step == STILL for c in summed):
             raise Unsupported
-        kept = [column for dim in dims[rank + 1 :] for column in dim]
+        if values.time and self.carries:
+            raise Unsupported
+        kept = [column for dim in (dims[0], *dims[rank + 1 :]) for column in dim]
         op = self._once(
             Scatter,
             shape=(entries, *_extents(kept)),
@@ -250,7 +256,7 @@ class Builder:
             summed=_extents(summed),
         )
         rows = (Factor(entries, STILL),)
-        return _result(op, [[], [rows], *dims[rank + 1 :]], [rows, *kept])
+        return _result(op, [dims[0], [rows], *dims[rank + 1 :]], [rows, *kept])
 
     def _stored(self, view: View) -> View:
         """Only fused loops take a number as it is. Other kernels read it from memory."""

@@ -1,6 +1,7 @@
 """Rules for operators that pick elements by an index, or add to them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -8,16 +9,19 @@ from typing import Any
 import torch
 
 from gradgrad._backend.lower.arrays import Array, where
-from gradgrad._backend.lower.builder import FLOATS, source_view
+from gradgrad._backend.lower.builder import FLOATS, INTEGERS, source_view
 from gradgrad._backend.lower.rules import Result, lowers
-from gradgrad._backend.lower.structural import joined, narrowed
+from gradgrad._backend.lower.structural import identity, joined, narrowed
+from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import STILL, Given, Number, Unsupported
+from gradgrad._ir.sizes import product
 
 # Each thread sums into a table of its own, which pays only while few rows of it stay empty.
 _SMALL_TABLE = 1 << 18
 # Along an axis of at most this length, each pick of a known position is a slice of its own.
 _SHORT = 32
 _MOST_CLASSES = 128  # Their one-hot rows are picked from an identity matrix.
+_MOST_PAIRS = 8192  # Of an entry and a pick, where a mask picks along an inner axis.
 _NO_REDUCTION, _MEAN = 0, 1
 
 
@@ -72,54 +76,106 @@ def _flip(result: Result, x: Array, dims: Sequence[int]) -> Array:
     return x
 
 
-def _gather(table: Array, index: Array) -> Array:
-    if table.dtype not in FLOATS or index.dtype != torch.int64 or not table.rank:
+def gathered(table: Array, index: Array) -> Array:
+    if table.dtype not in FLOATS or index.dtype not in INTEGERS or not table.rank:
         raise Unsupported
-    return table.seen(table.builder.gather(table.view, index.view))
+    return table.seen(table.builder.gather(table.view, index.to(torch.int64).view))
 
 
 def _scatter(result: Result, values: Array, index: Array) -> Array:
-    if result.dtype not in FLOATS or index.dtype != torch.int64 or not result.shape:
+    if result.dtype not in FLOATS or index.dtype not in INTEGERS or not result.shape:
         raise Unsupported
     view = values.to(result.dtype).view.expand((*index.shape, *result.shape[1:]))
     size = result.builder.estimate
     if size(*result.shape) > max(_SMALL_TABLE, size(*view.shape)):
         raise Unsupported
-    return values.seen(result.builder.scatter(view, index.view, result.shape[0]))
+    return values.seen(result.builder.scatter(view, index.to(torch.int64).view, result.shape[0]))
 
 
-def _only_index(x: Array, indices: Sequence[Array | None]) -> Array:
-    """The index of `x[index]`, counted from the front."""
-    index, *others = indices
-    if index is None or index.dtype != torch.int64 or any(others):
+def _hot(like: Array, index: Array, entries: Size, rest: int) -> Array:
+    """For each of `index`, a mask of its entry, followed by `rest` axes of length one."""
+    if not isinstance(entries, int) or entries > _MOST_CLASSES:
         raise Unsupported
-    return where(index < 0, index + x.shape[0], index)
+    if like.builder.estimate(entries, *index.shape) > _MOST_PAIRS:
+        raise Unsupported
+    hot = gathered(like.seen(like.builder.table(identity, entries, like.dtype)), index).ne(0)
+    return hot.seen(hot.view.reshape((*hot.shape, *[1] * rest)))
 
 
-lowers("embedding")(lambda result, table, index, *_: _gather(table, index))
+def _taken(table: Array, axis: int, index: Array) -> Array:
+    """The entries of `table` at `index` along `axis`.
+
+    A gather would end the region that makes its table. Along an inner axis, a sum of one entry and
+    zeros keeps each row in its tile.
+    """
+    if axis == 0:
+        return gathered(table, index)
+    before, (entries, *after) = table.shape[:axis], table.shape[axis:]
+    spread = table.seen(table.view.reshape((*before, *[1] * index.rank, entries, *after)))
+    terms = where(_hot(table, index, entries, len(after)), spread, 0)
+    return terms.reduce("add", [axis + index.rank])
+
+
+def _spread(result: Result, values: Array, axis: int, index: Array) -> Array:
+    """Zeros, with `values` added at `index` along `axis`: the transpose of `_taken`."""
+    if axis == 0:
+        return _scatter(result, values, index)
+    before, (entries, *after) = result.shape[:axis], result.shape[axis:]
+    values = values.to(result.dtype)
+    view = values.view.expand((*before, *index.shape, *after)).insert(axis + index.rank)
+    terms = where(_hot(values, index, entries, len(after)), values.seen(view), 0)
+    total = terms.reduce("add", range(axis, axis + index.rank))
+    return total.seen(total.view.reshape(result.shape))
+
+
+def _one_index(x: Array, indices: Sequence[Array | None]) -> tuple[tuple[Size, ...], int, Array]:
+    """`x[indices]` as one index into one axis: the shape of `x` for that, the axis, the index."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    first, last = min(given, default=0), max(given, default=0)
+    if len(given) != last - first + 1 or any(i.dtype not in INTEGERS for i in given.values()):
+        raise Unsupported
+    flat = None
+    for axis, index in given.items():
+        index, length = index.to(torch.int64), x.shape[axis]
+        index = where(index < 0, index + length, index)
+        if first < last:
+            # One that is out of range must not land in the next row.
+            inside = (index >= 0) & (index < length)
+            if flat is not None:
+                inside, index = inside & (flat >= 0), flat * length + index
+            index = where(inside, index, -1)
+        flat = index
+    assert flat is not None
+    return (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]), first, flat
+
+
+lowers("embedding")(lambda result, table, index, *_: gathered(table, index))
 
 
 @lowers("index")
 def _index(result: Result, table: Array, indices: Sequence[Array | None]) -> Array:
     if listed := _listed(table, indices):
         return _picked(result, table, *listed)
-    return _gather(table, _only_index(table, indices))
+    shape, axis, index = _one_index(table, indices)
+    return _taken(_reshaped(table, shape), axis, index)
+
+
+def _reshaped(x: Array, shape: tuple[Size, ...]) -> Array:
+    return x if x.shape == shape else x.seen(x.view.reshape(shape))
 
 
 @lowers("index_select")
 def _index_select(result: Result, table: Array, dim: int, index: Array) -> Array:
-    if table.axis(dim) != 0:
-        raise Unsupported
-    return _gather(table, index)
+    return _taken(table, table.axis(dim), index)
 
 
 @lowers("index_add")
 def _index_add(
     result: Result, x: Array, dim: int, index: Array, values: Array, alpha: Any
 ) -> Array:
-    if x.axis(dim) != 0 or index.rank != 1:
+    if index.rank != 1:
         raise Unsupported
-    return x + _scatter(result, values * alpha, index)
+    return x + _spread(result, values * alpha, x.axis(dim), index)
 
 
 @lowers("index_put _index_put_impl _unsafe_index_put")
@@ -133,10 +189,10 @@ def _index_put(
 ) -> Array:
     if accumulate and values.rank <= x.rank and (listed := _listed(x, indices)):
         return x + _placed(result, values, *listed)
-    index = _only_index(x, indices)
-    if not accumulate or values.rank > index.rank + x.rank - 1:
+    shape, axis, index = _one_index(x, indices)
+    if not accumulate or values.rank > index.rank + len(shape) - 1:
         raise Unsupported
-    return x + _scatter(result, values, index)
+    return x + _reshaped(_spread(replace(result, shapes=[shape]), values, axis, index), x.shape)
 
 
 @lowers("embedding_dense_backward")
@@ -160,7 +216,7 @@ def _whole_rows(x: Array, dim: int, index: Array) -> Array:
     return index.seen(index.view._replace(dims=(first,)))
 
 
-lowers("gather")(lambda result, x, dim, index, _: _gather(x, _whole_rows(x, dim, index)))
+lowers("gather")(lambda result, x, dim, index, _: gathered(x, _whole_rows(x, dim, index)))
 
 
 @lowers("scatter_add")
@@ -170,10 +226,6 @@ def _scatter_add(result: Result, x: Array, dim: int, index: Array, values: Array
     return x + _scatter(result, values, _whole_rows(x, dim, index))
 
 
-def _identity(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.eye(size, dtype=dtype, device="cpu")
-
-
 def _targets(x: Array, target: Array, weight: Array | None, ignored: int) -> tuple[Array, Array]:
     """Which rows of `x` count, and which entry of each is its target's."""
     if x.rank != 2 or weight is not None or target.shape != x.shape[:1]:
@@ -181,7 +233,7 @@ def _targets(x: Array, target: Array, weight: Array | None, ignored: int) -> tup
     if not isinstance(classes := x.shape[1], int) or classes > _MOST_CLASSES:
         raise Unsupported
     counts = target.ne(ignored)
-    hot = _gather(x.seen(x.builder.table(_identity, classes, x.dtype)), where(counts, target, 0))
+    hot = gathered(x.seen(x.builder.table(identity, classes, x.dtype)), where(counts, target, 0))
     counts = counts.seen(counts.view.insert(1))
     return counts, hot.ne(0) & counts
 

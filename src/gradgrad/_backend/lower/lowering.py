@@ -8,7 +8,14 @@ from typing import Any
 import sympy
 import torch
 
-from gradgrad._backend.lower import convolutions, elementwise, indexing, pooling, reductions  # noqa: F401  (the rules)
+from gradgrad._backend.lower import (  # noqa: F401  (the rules)
+    convolutions,
+    elementwise,
+    indexing,
+    linalg,
+    pooling,
+    reductions,
+)
 from gradgrad._backend.lower.arrays import Array
 from gradgrad._backend.lower.builder import DTYPES, FLOATS, Builder, Limits, source_of, source_view
 from gradgrad._backend.lower.rules import RULES, Result
@@ -144,7 +151,7 @@ class _Lowering:
             else _carry(node, first, length)
             for i, first in enumerate(firsts)
         ]
-        builder.length = length
+        builder.length, builder.carries = length, len(firsts) > len(totals)
         try:
             outputs = self.walk(body, [*carries, *xs, *invariants])
             lasts = []
@@ -156,7 +163,7 @@ class _Lowering:
                 stacked = _stacked(after, length).narrow(0, 0 if node.op.reverse else length - 1, 1)
                 lasts.append(stacked._replace(dims=stacked.dims[1:]))
         finally:
-            builder.length = 1
+            builder.length, builder.carries = 1, False
         return lasts + [_stacked(y, length) for y in outputs[len(firsts) :]]
 
     def _carry_read(self, view: View) -> Read:

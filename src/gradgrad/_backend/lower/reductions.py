@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 from typing import Any
 
 from gradgrad._backend.lower.arrays import Array, where
 from gradgrad._backend.lower.rules import Result, lowers
+from gradgrad._backend.lower.structural import narrowed
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import STILL, Unsupported
 from gradgrad._ir.sizes import product
+
+_SHORT = 16  # A product along an axis of at most this length is written out.
 
 
 def _contract(a: Array, b: Array) -> Array:
@@ -64,6 +69,15 @@ lowers("mean")(lambda result, x, _: _mean(x.to(result.dtype)))
 lowers("mean.dim")(lambda result, x, dims, *_: _mean(x.to(result.dtype), dims))
 lowers("amax")(lambda result, x, dims, _: x.reduce("maximum", _axes(x, dims)))
 lowers("amin")(lambda result, x, dims, _: x.reduce("minimum", _axes(x, dims)))
+
+
+@lowers("prod.dim_int")
+def _product(result: Result, x: Array, dim: int, *_: Any) -> Array:
+    length = x.shape[dim] if x.rank else None
+    if not isinstance(length, int) or length > _SHORT:
+        raise Unsupported
+    x = x.to(result.dtype)
+    return reduce(mul, (narrowed(x, x.axis(dim), i, 1) for i in range(length)))
 
 
 @lowers("var.correction")

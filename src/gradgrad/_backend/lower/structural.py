@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradgrad._backend.lower.arrays import Array
+import torch
+
+from gradgrad._backend.lower.arrays import Array, where
 from gradgrad._backend.lower.rules import Result, lowers
 from gradgrad._backend.lower.views import broadcast_dim
 from gradgrad._ir.graph import Size
 from gradgrad._ir.primitives import Unsupported
 from gradgrad._ir.sizes import canonical
+
+_SHORT = 32  # A diagonal of at most this length is picked by a mask.
+_SMALL_TABLE = 4096
 
 lowers("zeros zeros_like new_zeros zero _efficientzerotensor")(lambda result, *_: result.full(0))
 lowers("empty.memory_format empty_like new_empty empty_strided new_empty_strided")(
@@ -166,3 +171,58 @@ def _roll(result: Result, x: Array, shifts: Sequence[Size], dims: Sequence[int])
             parts = narrowed(x, axis, cut, length - cut), narrowed(x, axis, 0, cut)
             x = joined(result, parts, axis)
     return x
+
+
+def identity(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.eye(size, dtype=dtype, device="cpu")
+
+
+def positions(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(size, dtype=dtype, device="cpu")
+
+
+def _steps(start: int, end: int, step: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(start, end, step, dtype=dtype, device="cpu")
+
+
+@lowers("arange.start_step")
+def _arange(result: Result, start: Any, end: Any, step: Any, *_: Any) -> Array:
+    if any(type(n) is not int for n in (start, end, step)) or result.shape[0] > _SMALL_TABLE:
+        raise Unsupported
+    return Array(result.builder, result.builder.table(_steps, start, end, step, result.dtype))
+
+
+lowers("arange")(lambda result, end, *_: _arange(result, 0, end, 1))
+lowers("arange.start")(lambda result, start, end, *_: _arange(result, start, end, 1))
+
+
+def _on_diagonal(x: Array, size: Size, offset: int) -> Array:
+    if offset or not isinstance(size, int) or size > _SHORT:
+        raise Unsupported
+    return x.seen(x.builder.table(identity, size, torch.bool))
+
+
+def _with_last(rank: int, first: int, second: int) -> list[int]:
+    """The axes in order, but for these two, which come last."""
+    last = [first % rank, second % rank]
+    return [*(axis for axis in range(rank) if axis not in last), *last]
+
+
+@lowers("diagonal")
+def _diagonal(result: Result, x: Array, offset: int, first: int, second: int) -> Array:
+    x = x.permute(_with_last(x.rank, first, second))
+    if x.shape[-1] != x.shape[-2]:
+        raise Unsupported
+    return where(_on_diagonal(x, x.shape[-1], offset), x, 0).reduce("add", [x.rank - 1])
+
+
+@lowers("diag_embed")
+def _diag_embed(result: Result, x: Array, offset: int, first: int, second: int) -> Array:
+    order = _with_last(x.rank + 1, first, second)
+    if result.shape[first] != result.shape[second]:
+        raise Unsupported
+    square = where(_on_diagonal(x, x.shape[-1], offset), x.seen(x.view.insert(x.rank)), 0)
+    return square.permute([order.index(axis) for axis in range(len(order))])
+
+
+lowers("diagonal_backward")(lambda result, grad, _, *place: _diag_embed(result, grad, *place))
