@@ -169,7 +169,7 @@ def test_a_module_hook_watches_under_transforms():
     with gg.higher_order():
         hessian = torch.func.hessian(lambda x: model(x).sum())(X[0])
     torch.testing.assert_close(hessian.sum(1), want)
-    assert seen == [(4,)]
+    assert seen == [(4,)] * 2  # The first is the trial that forward mode makes.
 
 
 def test_a_watching_hook_does_not_excuse_a_new_leaf():
@@ -182,13 +182,74 @@ def test_a_watching_hook_does_not_excuse_a_new_leaf():
         gg.grad(f)(X)
 
 
-@pytest.mark.xfail(reason="nothing requires grad under torch.func.jvp, so no hook is registered")
-def test_a_hook_behind_a_test_of_requires_grad_counts_in_forward_mode():
+def behind_a_test(k):
     def layer(x):
-        z = (x**2).detach() + x**2
+        z = x.sin()
         if z.requires_grad:
-            z.register_hook(lambda g: 2 * g)
+            z.register_hook(lambda g: k and k * g)
         return z
 
+    return layer
+
+
+def before_a_node(k):
+    def layer(x):
+        if (node := (z := x.sin()).grad_fn) is not None:
+            node.register_prehook(lambda gs: k and (k * gs[0],))
+        return z
+
+    return layer
+
+
+def after_a_node(k):
+    def layer(x):
+        if (z := x.sin()).grad_fn:
+            z.grad_fn.register_hook(lambda into, out: k and (k * into[0],))
+        return z
+
+    return layer
+
+
+class Sine(nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+
+def on_a_module(register):
+    def hooked(k):
+        getattr(layer := Sine(), register)(lambda module, gs, *_: k and (k * gs[0],))
+        return layer
+
+    return hooked
+
+
+def by_duals(f, requires_grad):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(X.clone().requires_grad_(requires_grad), ONES)
+        return forward_ad.unpack_dual(f(x)).tangent
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize(
+    "push",
+    [
+        lambda f: torch.func.jvp(f, (X,), (ONES,))[1],
+        lambda f: torch.func.jacfwd(f)(X).sum((2, 3)),
+        partial(by_duals, requires_grad=False),
+        partial(by_duals, requires_grad=True),
+    ],
+)
+@pytest.mark.parametrize(
+    "hooked",
+    [
+        *(behind_a_test, before_a_node, after_a_node),
+        *(on_a_module(f"register_{kind}hook") for kind in ("full_backward_", "full_backward_pre_")),
+        on_a_module("register_backward_hook"),
+    ],
+)
+def test_forward_mode_skips_no_hook_in_silence(hooked, push):
     with gg.higher_order():
-        torch.testing.assert_close(torch.func.jvp(layer, (X,), (ONES,))[1], 4 * X)
+        torch.testing.assert_close(push(hooked(None)), X.cos())
+        with pytest.raises(NotDifferentiableError, match=HERE):
+            push(hooked(2))

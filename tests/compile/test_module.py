@@ -1,7 +1,9 @@
 """A compiled module acts as the original."""
 
+import io
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -49,8 +51,10 @@ def test_a_lazy_module_stays_compiled():
     assert "ProgramNode" in compiled(points()).grad_fn.name()
 
 
-def test_format_1_still_loads():
-    stored = torch.load(Path(__file__).parent / "stored" / "format_1.pt", weights_only=False)
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_released_format_still_loads(number):
+    path = Path(__file__).parent / "stored" / f"format_{number}.pt"
+    stored = torch.load(path, weights_only=False)
     plain, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(4, 2)
     plain.load_state_dict(stored["state"])
     torch.testing.assert_close(stored["module"].state_dict(), stored["state"])
@@ -58,3 +62,28 @@ def test_format_1_still_loads():
     torch.testing.assert_close(stored["function"](x), nn.functional.softplus(x))
     assert isinstance(stored["module"], nn.Sequential)
     assert "is compiled" in stored["module"].explain(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_takes_it_alone_and_as_a_child():
+    def squashed(x):
+        return torch.tanh(x)
+
+    class Potential(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = strictly(nn.Sequential(nn.Linear(2, 3), nn.SiLU()).double())
+
+        def forward(self, x):
+            return squashed(self.layers(x)).sum()
+
+        @torch.jit.export
+        def doubled(self, x):
+            return torch.mul(self.forward(x), 2)
+
+    model, x, file = Potential(), points(), io.BytesIO()
+    torch.jit.save(torch.jit.script(strictly(model)), file)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close((loaded(x), loaded.doubled(x)), (model(x), 2 * model(x)))
+    assert "ProgramNode" in model.layers(x).grad_fn.name()
+    torch.testing.assert_close(torch.jit.script(strictly(squashed))(x), x.tanh())

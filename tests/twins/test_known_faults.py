@@ -112,41 +112,6 @@ def test_a_masked_row_keeps_its_value():
         assert x.logsumexp(1)[1] == -math.inf
 
 
-WIDE = torch.arange(30 * 20.0, dtype=torch.float64).view(30, 20) % 7
-# Each is `5 s²`, by way of a kink at 0.
-THROUGH_A_KINK = {
-    "norm": lambda s: (s * V[0]).norm() ** 2,
-    "matrix_norm": lambda s: torch.linalg.matrix_norm(s * V[:1]) ** 2,
-    "dist": lambda s: torch.dist(s * V[0], 0 * V[0]) ** 2,
-    "cdist": lambda s: torch.cdist(A + s * V[0], A)[0, 0] ** 2,
-    "pdist": lambda s: F.pdist(torch.stack([s * V[0], 0 * V[0]]))[0] ** 2,
-    "abs": lambda s: 5 * s.abs() ** 2,
-    "std": lambda s: 10 * (s * V[0]).std() ** 2,
-    "wide cdist": lambda s: torch.cdist(WIDE + s / 2, WIDE)[0, 0] ** 2,
-}
-FLAT_AT_THE_KINK = pytest.mark.xfail(reason="PyTorch's rule gives the kink no curvature")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=FLAT_AT_THE_KINK) if name in ("abs", "std", "wide cdist") else name
-        for name in THROUGH_A_KINK
-    ],
-)
-def test_a_kink_has_a_slope_of_zero_and_no_made_up_curvature(name):
-    f, zero, one = THROUGH_A_KINK[name], *torch.arange(2.0, dtype=torch.float64)
-
-    def pushed(g):
-        return lambda s: gg.jvp(g, (s,), (one,))[1]
-
-    with gg.higher_order():
-        found = {modes: differentiate(f, modes)(zero) for modes in every_mix(2)}
-    assert found.pop("R") == found.pop("F") == pushed(f)(zero) == 0
-    found["jvp twice"], found["Taylor"] = pushed(pushed(f))(zero), gg.taylor(f, zero, one, 2)[2]
-    assert not {way: value for way, value in found.items() if not value.isnan() and value != 10}
-
-
 INDICES = torch.tensor([[1, 2, 1], [0, 3, 3]])
 BY_DIFFERENCES = {
     "sparse embedding": (lambda w: F.embedding(INDICES, w, sparse=True), [(4, 3)]),

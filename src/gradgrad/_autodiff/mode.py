@@ -11,6 +11,8 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 from gradgrad._autodiff.blocks import Block
@@ -19,7 +21,15 @@ from gradgrad._autodiff.graph_errors import ErrorTranslation
 from gradgrad._autodiff.patches import patched
 from gradgrad._autodiff.registry import ADAPTED, ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
 from gradgrad._autodiff.reverse import is_pushing_forward
-from gradgrad._autodiff.scope import one_block
+from gradgrad._autodiff.roots import SQUARES, age_roots, follow
+from gradgrad._autodiff.roots import thread as _following
+from gradgrad._autodiff.scope import one_block, scope
+from gradgrad._torch.capture import (
+    are_graph_values,
+    constant_to_dynamo,
+    is_jit_tracing,
+    only_inlined_by_dynamo,
+)
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.interception import (
     ATEN_TYPES,
@@ -45,6 +55,7 @@ _MAY_HIDE_TWINS = ATEN_TYPES | {FunctionType}
 
 
 class TwinMode(TorchFunctionMode):
+    @only_inlined_by_dynamo
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -53,8 +64,17 @@ class TwinMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in TWINS and type(func) not in _MAY_HIDE_TWINS:
+        if is_dynamo_compiling():
+            place = _place_in_graph(func) if are_graph_values((*args, *kwargs.values())) else None
+            return func(*args, **kwargs) if place is None else _in_graph(place, *args, **kwargs)
+        if func in SQUARES or _following.roots:
+            if not _is_captured(types):
+                return follow(self._call, func, args, kwargs)
+        elif func not in TWINS and type(func) not in _MAY_HIDE_TWINS:
             return func(*args, **kwargs)
+        return func(*args, **kwargs) if _is_captured(types) else self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = func
         if type(func) in ATEN_TYPES and func not in TWINS:
             op = BY_ATEN_NAME.get(aten_name(func) or "", func)
@@ -66,6 +86,37 @@ class TwinMode(TorchFunctionMode):
             with self:
                 result = expand(opened(func), args, kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _is_captured(types: Any) -> bool:
+    """Whether a tool is writing the call down to be stored, and is owed the operator itself.
+
+    Inside a transform or one of gradgrad's operators, it stores a derivative, which needs twins.
+    """
+    if is_jit_tracing() or is_exporting():
+        return scope.call is None and not (transforms_active() or in_forward_mode())
+    return Proxy in types
+
+
+# Dynamo cannot trace the twins' Python. So it writes one call of `_in_graph` into its graph, and
+# the twin is chosen when that runs, or when the back end traces it.
+_called_in_graphs: list[Any] = []
+
+
+@constant_to_dynamo
+def _place_in_graph(func: Any) -> int | None:
+    op = BY_ATEN_NAME.get(aten_name(func) or "", func)
+    if not (func in TWINS or op in TWINS or (type(func) is FunctionType and hides_twins(func))):
+        return None
+    torch.compiler.allow_in_graph(_in_graph)
+    if func not in _called_in_graphs:
+        _called_in_graphs.append(func)
+    return _called_in_graphs.index(func)
+
+
+def _in_graph(place: int, /, *args: Any, **kwargs: Any) -> Any:
+    with higher_order():
+        return _called_in_graphs[place](*args, **kwargs)
 
 
 def expand(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,6 +180,8 @@ class _HigherOrder(Block):
             else:
                 with one_block(), patched(), TwinMode():
                     yield
+                if not scope.blocks:
+                    age_roots()
 
 
 def higher_order() -> Block:

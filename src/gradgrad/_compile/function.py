@@ -201,6 +201,9 @@ class CompiledFunction:
             return self._name
         return CompiledFunction, (self._fn, self._options)
 
+    def __prepare_scriptable__(self) -> Callable[..., Any]:
+        return self._fn
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
         fn = copy.deepcopy(self._fn, memo)
         return self if fn is self._fn else CompiledFunction(fn, self._options)

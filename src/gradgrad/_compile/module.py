@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from types import FunctionType
 from typing import Any
@@ -52,14 +53,13 @@ def _compiled_class(module: nn.Module, options: Options) -> type[nn.Module]:
         of_any = CompiledFunction(plain, options)
         own = CompiledFunction(module if name == "__call__" else plain.__get__(module), options)
 
-        @wraps(plain)
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not is_original(self):
                 return of_any(self, *args, **kwargs)
             result = own(*args, **kwargs)
             return self if result is module else result
 
-        return method, own
+        return wraps(plain)(_seeing_names_of(plain, method)), own
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         original = module
@@ -86,6 +86,17 @@ def _compiled_class(module: nn.Module, options: Options) -> type[nn.Module]:
         "__doc__": base.__doc__,
     }
     return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
+
+
+def _seeing_names_of(plain: Any, method: Any) -> Any:
+    """TorchScript reads the source of `plain`, but looks its names up in the wrapper's globals."""
+    names = dict(getattr(plain, "__globals__", ()))
+    if cells := getattr(plain, "__closure__", None):
+        for name, cell in zip(plain.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # The variable is not set yet.
+                names[name] = cell.cell_contents
+    names |= {"__name__": __name__, "__package__": __package__}
+    return FunctionType(method.__code__, names, closure=method.__closure__)
 
 
 def _is_a_step(kind: type, name: str) -> bool:

@@ -110,9 +110,11 @@ class Reach(Search):
         kind = type(thing)
         if thing is Tensor or thing is nn.Parameter or thing is torch.dtype:
             return
-        if kind in _VALUES or isinstance(thing, enum.Enum) or internals.is_flag(thing):
+        if kind in _VALUES or internals.is_flag(thing):
             return
-        if isinstance(thing, Tensor) and kind.__module__.startswith("gradgrad."):
+        if isinstance(thing, enum.Enum):
+            self._member(thing)
+        elif isinstance(thing, Tensor) and kind.__module__.startswith("gradgrad."):
             self.tensors.append(thing)
         elif kind in (Tensor, nn.Parameter):
             self.tensors.append(thing)
@@ -128,6 +130,17 @@ class Reach(Search):
                 raise _Unknown(f"`{thing.__name__}`")
         elif kind.__name__ != "_tuplegetter":
             super()._visit(thing)
+
+    def _member(self, member: enum.Enum) -> None:
+        """A member of an Enum has a value and attributes, and may have the user's methods."""
+        self._table(vars(member), lambda name: name == "_value_")
+        for base in type(member).__mro__:
+            if base.__module__ not in ("enum", "builtins"):
+                if "__getattr__" in vars(base):
+                    raise _Unknown(f"the class {base.__name__}")
+                self._table(vars(base), partial(_is_special_method, base))
+            elif base not in (object, *_VALUES) and base.__module__ != "enum":
+                raise _Unknown(f"a {type(member).__name__}")
 
     def _container(self, container: Any) -> None:
         kind = type(container)
@@ -272,6 +285,13 @@ class Reach(Search):
             elif template == "{}.isdisjoint({})" and (new := set(things[0]) & set(things[1])):
                 return str(min(new))
         return None if self.holds() else "a variable"
+
+
+def _is_special_method(kind: type, name: str) -> bool:
+    """Whether the user has given an Enum this method, which Python calls without naming it."""
+    method = vars(kind)[name]
+    is_special = name.startswith("__") and name not in _NOT_CALLED
+    return is_special and type(method) is FunctionType and method.__module__ != "enum"
 
 
 def _is_native(kind: type) -> bool:

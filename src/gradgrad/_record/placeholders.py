@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.roots import hand_over
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import ViewCall
 from gradgrad._record.recording import Slot
@@ -212,6 +213,7 @@ def expose(handle: Handle, value: Tensor) -> None:
         _become(handle, tensor, value)
         tensor.__class__ = real_class(type(tensor))
         vars(value)["_successor"] = tensor
+        hand_over(value, tensor)
     _forget(handle)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._autodiff.roots import is_flat
 from gradgrad._taylor.jets import Jet, add, weighted_sum
 from gradgrad._taylor.linear import from_end, reduced_axes
 from gradgrad._taylor.step import RULES, JetNode, node_kinds, rule
@@ -73,7 +74,7 @@ def _variance(step: JetNode) -> Tensor | None:
 
 
 def _root(step: JetNode, square: Tensor | None) -> Tensor | None:
-    if square is None or step.algebra.order > 1:
+    if square is None or (step.algebra.order > 1 and not is_flat(step.node)):
         return None if square is None else square.sqrt()
     # At zero, PyTorch's choice of slope is zero.
     flat = square == 0

@@ -1,5 +1,7 @@
 """What the nodes of an autograd graph know about the operators that made them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -70,6 +72,28 @@ def _is_real(node: Node, place: int) -> bool:
 def kind_of(node: Node) -> str:
     """The name that tables of rules use. A user's Function has none, whatever it is called."""
     return "" if isinstance(node, BackwardCFunction) else type(node).__name__
+
+
+# The nodes whose derivatives divide by a root that they have saved, and its name in each.
+_SAVED_ROOTS = {
+    **dict.fromkeys(("LinalgVectorNorm", "Norm", "Std", "EuclideanDist"), "_raw_saved_result"),
+    "StdMean": "_raw_saved_result0",
+}
+
+
+def edit_saved_result(node: Node, edit: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """If `node` has saved a root, such as a norm, it reads `edit(root)` from now on."""
+    if (name := _SAVED_ROOTS.get(kind_of(node).partition("Backward")[0])) is not None:
+        # It fails if the graph is freed, or if a checkpoint's hooks have taken the tensor.
+        with suppress(RuntimeError):
+            getattr(node, name).register_hooks(torch.Tensor.detach, edit)
+
+
+def past_views(node: Node) -> Node:
+    """The node that computed the result of a composite operator, which may end with a reshape."""
+    while kind_of(node) == "ViewBackward0" and (parent := node.next_functions[0][0]) is not None:
+        node = parent
+    return node
 
 
 def traced_size(size: Any) -> int | None:
