@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _OpenBlock:
     block: "Block | None"  # None once the block has ended, and only waits to be closed.
     context: AbstractContextManager[Any]
     has_mode: bool
@@ -29,7 +29,7 @@ class _Entry:
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+        self.entries: list[_OpenBlock] = []
 
 
 _open = _Open()
@@ -45,7 +45,7 @@ class Block:
     def __enter__(self) -> Any:
         context, modes = self._block(), function_mode_count()
         context.__enter__()
-        _open.entries.append(_Entry(self, context, function_mode_count() > modes))
+        _open.entries.append(_OpenBlock(self, context, function_mode_count() > modes))
 
     def __exit__(self, *error: Any) -> None:
         __tracebackhide__ = True
@@ -94,7 +94,7 @@ def runs_later(fn: Any) -> bool:
     return any(test(fn) for test in tests)
 
 
-def _close(entries: list[_Entry], entry: _Entry, error: tuple[Any, ...]) -> None:
+def _close(entries: list[_OpenBlock], entry: _OpenBlock, error: tuple[Any, ...]) -> None:
     """Close `entry`, and then the blocks that have ended and were only waiting for it."""
     __tracebackhide__ = True
     try:

@@ -71,7 +71,7 @@ class _Root:
     owner: Any = None  # A weak reference, which removes the entry along with its tensor.
 
 
-class _Thread(threading.local):
+class _Following(threading.local):
     making: Uses | None = None
     is_busy = False  # Blocks may put several modes on the stack, and only the first follows a call.
 
@@ -79,7 +79,7 @@ class _Thread(threading.local):
         self.roots: dict[int, _Root] = {}
 
 
-thread = _Thread()
+thread = _Following()
 
 
 def uses_of_running_root() -> Uses:
@@ -121,7 +121,7 @@ def follow(call: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         if (rule := _RULES.get(plain)) is not None and kwargs.get("out") is None:
             in_place = plain != name or name_of(func).partition(".")[0] == f"{name}_"
             with _busy():
-                result = rule(_Use(call, func, args, kwargs, plain, in_place))
+                result = rule(_CallOnRoot(call, func, args, kwargs, plain, in_place))
             if result is not NotImplemented:
                 return result
     roots = [thread.roots[id(x)] for x in given]
@@ -223,7 +223,7 @@ def _root_of(x: Any) -> _Root | None:
 
 
 @dataclass(slots=True)
-class _Use:
+class _CallOnRoot:
     """A call that is given a root."""
 
     call: Call
@@ -283,7 +283,7 @@ def _squares(root: _Root) -> Tensor:
     return (root.square() * factor * factor).where(root.kink(), 0)
 
 
-def _power(use: _Use) -> Any:
+def _power(use: _CallOnRoot) -> Any:
     base, exponent = use.operands()
     exponent = 2 if use.name == "square" else exponent
     is_even = type(exponent) in (int, float) and exponent > 0 and exponent % 2 == 0
@@ -292,7 +292,7 @@ def _power(use: _Use) -> Any:
     return use.squared([root], _squares(root) ** (int(exponent) // 2))
 
 
-def _product(use: _Use) -> Any:
+def _product(use: _CallOnRoot) -> Any:
     a, b = use.operands()
     first, second = _root_of(a), _root_of(b)
     if first is None or second is None:
@@ -305,7 +305,7 @@ def _product(use: _Use) -> Any:
     return use.squared([first, second], missing.sum() if use.name in _SUMS else missing)
 
 
-def _squared_error(use: _Use) -> Any:
+def _squared_error(use: _CallOnRoot) -> Any:
     a, b = use.operands()
     root, target = (_root_of(a), b) if id(b) not in thread.roots else (_root_of(b), a)
     reduction = use.kwargs.get("reduction", "mean")
@@ -316,7 +316,7 @@ def _squared_error(use: _Use) -> Any:
     return use.squared([root], missing if reduction == "none" else getattr(missing, reduction)())
 
 
-def _scale(use: _Use) -> Any:
+def _scale(use: _CallOnRoot) -> Any:
     x, other = use.operands()
     if use.name in ("mul", "multiply", "rmul") and id(x) not in thread.roots and not use.in_place:
         x, other = other, x
@@ -335,7 +335,7 @@ def _scale(use: _Use) -> Any:
     return result
 
 
-def _shift(use: _Use) -> Any:
+def _shift(use: _CallOnRoot) -> Any:
     """A root plus something is still a root wherever that something is zero."""
     a, b = use.operands()
     x, other = (a, b) if id(a) in thread.roots else (b, a)
@@ -360,7 +360,7 @@ def _where_zero(root: _Root, other: Tensor) -> _Root:
     )
 
 
-def _view(use: _Use) -> Any:
+def _view(use: _CallOnRoot) -> Any:
     """A call that picks or rearranges entries does the same to each part of the root."""
     x, *rest = use.args or (None,)
     root, tensors = _root_of(x), operands((*rest, *use.kwargs.values()))
@@ -393,7 +393,7 @@ _SUMS = ("dot", "inner", "matmul", "mse_loss")
 _VIEWS = """getitem view reshape flatten unflatten squeeze unsqueeze expand broadcast_to repeat
 t T mT transpose permute movedim select narrow diagonal flip roll gather index_select masked_select
 contiguous to float double type_as"""
-_RULES: dict[str, Callable[[_Use], Any]] = {
+_RULES: dict[str, Callable[[_CallOnRoot], Any]] = {
     **dict.fromkeys(_SCALES, _scale),
     **dict.fromkeys(("mul", "multiply", "rmul", "dot", "inner", "matmul"), _product),
     **dict.fromkeys(("pow", "float_power", "square"), _power),

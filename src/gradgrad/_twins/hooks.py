@@ -31,12 +31,12 @@ from gradgrad._torch.interception import carries_tangents, primal
 _REGISTERS = frozenset({"register_hook", "register_prehook"})
 
 
-class _Thread(threading.local):
+class _LastNode(threading.local):
     # A gradient for the tensor whose node was read last, if that tensor has a tangent.
     trial: Tensor | None = None
 
 
-_thread = _Thread()
+_thread = _LastNode()
 
 
 @twin_of(Tensor.register_hook)
