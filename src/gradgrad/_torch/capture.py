@@ -1,13 +1,16 @@
 """PyTorch's own tools that write calls down: Dynamo and `jit.trace`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
+from gradgrad._torch.names import private
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-is_jit_tracing = torch._C._is_tracing
+is_jit_tracing = private("torch._C", "_is_tracing", lambda: False)
 
 _GRAPH_VALUES = (torch.Tensor, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -23,9 +26,10 @@ def only_inlined_by_dynamo(function: Function) -> Function:
 
     Its guards cannot tell the methods of a tensor apart, so a compiled handler would mix them up.
     """
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
