@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from gradgrad._backend import backends
 from gradgrad._ir.dump import DUMPED, STAGES
-from gradgrad._record import recording
+from gradgrad._record import cursor, recording
 from tests.devices import mock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,10 +56,15 @@ def seed():
     torch.manual_seed(0)
 
 
+def forget_programs():
+    recording.structure.cache_clear()
+    cursor.forget_trails()
+
+
 @pytest.fixture
 def device(request):
     # Programs are shared by structure, and an earlier test may have built them another way.
-    recording.structure.cache_clear()
+    forget_programs()
     name = request.config.getoption("--device")
     if name == "mock" and "interpreted_triton" not in request.fixturenames:
         request.getfixturevalue("without_inductor")  # The mock can launch no Triton kernel.
@@ -101,7 +106,7 @@ def built(monkeypatch):
         graphs.append(graph)
         return build(graph, **options)
 
-    recording.structure.cache_clear()
+    forget_programs()
     monkeypatch.setattr(backends, "build", counting)
     return graphs
 

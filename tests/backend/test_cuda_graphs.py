@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import gradgrad as gg
 from gradgrad._backend import cuda_graphs
 from gradgrad._diagnose.audit import LAYERS
-from gradgrad._record import recording
+from tests.conftest import forget_programs
 from tests.devices import mock
 from tests.devices.helpers import assert_steps_as_eager, penalty
 from tests.oracles import tanh_network, weight_gradients
@@ -173,7 +173,7 @@ def test_a_graph_outlives_the_one_that_made_the_workspace(cuda, replays, without
     steps = [captured(2, 20, 20, 1), captured(2, 24, 24, 24, 1)]
     first = weakref.ref(replays[0])
     del steps[0], replays[:]
-    recording.structure.cache_clear()
+    forget_programs()
     gc.collect()
     assert first() is None
     torch._C._cuda_clearCublasWorkspaces()  # As `torch.compile` does for its own graphs.

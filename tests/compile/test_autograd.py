@@ -293,9 +293,7 @@ def test_a_scaler_lifts_small_float16_gradients():
         lambda a, b: a + torch.zeros_like(b),
         lambda a, b: a * b.detach(),
         lambda a, b: a.type_as(b),
-        pytest.param(
-            lambda a, b: a[:1].expand_as(b), marks=pytest.mark.xfail(reason="`b` gets an edge")
-        ),
+        lambda a, b: a[:1].expand_as(b),
     ],
     ids=["zeros_like", "detach", "type_as", "expand_as"],
 )

@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradgrad as gg
-from gradgrad._compile.running import CompiledStage
+from gradgrad._compile.stages import CompiledStage
 from gradgrad._record import probes
 from gradgrad._record.placeholders import HANDLES
 from gradgrad._torch.interception import function_mode_count, in_dispatch_mode
@@ -78,8 +78,6 @@ def test_sizes_that_only_coincided_come_apart():
 
 
 def test_a_read_before_backward_costs_no_second_pass(monkeypatch):
-    from gradgrad._compile.running import CompiledStage
-
     model, runs, run = network(), [], CompiledStage.run
     monkeypatch.setattr(CompiledStage, "run", lambda *args: runs.append(1) or run(*args))
     with gg.compiling():
@@ -275,7 +273,7 @@ def test_a_bad_index_names_its_line_and_changes_nothing():
     def step(index):
         nonlocal line
         line = next_line()
-        picked = model(points())[torch.tensor([0, index])]
+        picked = (y := model(points()))[(y[:2, 0] * 0).long() + torch.tensor([0, index])]
         (picked.sum() + penalty(model, points())).backward()
 
     line = None
@@ -355,7 +353,7 @@ def never_repeats(model, step, kept):
     "loop", [keeps_its_losses, keeps_its_outputs, adds_up_its_losses, never_repeats]
 )
 def test_memory_stays_flat(loop, steps, monkeypatch):
-    monkeypatch.setattr("gradgrad._record.session._CALLS_BETWEEN_SWEEPS", 256)
+    monkeypatch.setattr("gradgrad._record.recorder._CALLS_BETWEEN_SWEEPS", 256)
     model, kept = network(), []
 
     def live():
@@ -388,9 +386,8 @@ def test_a_loop_that_gains_nothing_is_left_alone(built):
     with gg.compiling() as run:
         for step in range(64, 100):
             never_repeats(model, step, [])
-        assert id(model(points())) not in HANDLES
     assert not built
-    assert "other calls at each step" in run.explain()
+    assert "28 ran eagerly, since noting their calls had cost more" in run.explain()
 
 
 @pytest.mark.parametrize("operators", [0, 3, 20, 45])
@@ -531,7 +528,7 @@ def test_a_pass_toward_some_leaves_frees_only_what_leads_to_them():
 def test_terms_that_are_read_one_by_one_cost_no_second_pass(monkeypatch):
     def loss(model, step):
         if step == 6:
-            monkeypatch.setattr(CompiledStage, "pull_back", None)
+            monkeypatch.setattr(CompiledStage, "derivative", None)
         terms = []
         for rows in (5, 7):
             terms.append(penalty(model, points(rows)) * (rows + step))

@@ -20,7 +20,7 @@ from torch import nn
 
 import gradgrad as gg
 from benchmarks.losses.workloads import WORKLOADS
-from gradgrad._record.session import Session
+from gradgrad._record.recorder import Recorder
 from tests.compile.helpers import assert_as_eager, network, points, slope, strictly
 
 SCALE = 2.0
@@ -438,7 +438,7 @@ def test_a_pure_function_is_skipped(name, monkeypatch):
     _, loss, args = WORKLOADS[name]()
     compiled = strictly(loss)
     first = compiled(*args)
-    monkeypatch.delattr(Session, "note")
+    monkeypatch.delattr(Recorder, "note")
     assert compiled(*args) == first
 
 

@@ -109,7 +109,7 @@ def test_it_ends_where_eager_mode_does(update):
 
 def test_a_loop_with_no_backward_pass_compiles_too(built):
     train(assigns_gradients, run := gg.compiling())
-    assert run.explain().startswith("gradgrad saw no backward pass, and ran 3 compiled programs")
+    assert run.explain().startswith("gradgrad ran 3 of 5 evaluations compiled")
 
 
 def test_a_gradient_that_was_assigned_while_it_waited_is_a_plain_tensor_afterwards():

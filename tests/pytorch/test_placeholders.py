@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradgrad as gg
 from gradgrad._torch.interception import dispatch_modes, function_modes
-from gradgrad._torch.placeholders import clean_slate, is_exclusive, is_lent, swap, watcher
+from gradgrad._torch.placeholders import clean_slate, swap, watcher
 
 
 def test_a_clean_slate_sets_everything_aside_and_puts_it_back():
@@ -33,15 +33,6 @@ def test_whatever_must_see_each_operator_is_noticed():
         with block:
             assert is_watched()
         assert not is_watched()
-
-
-def test_memory_that_another_can_reach():
-    x = torch.ones(3)
-    assert (is_exclusive(x), is_lent(x)) == (True, False)
-    view = x[1:]
-    assert (is_exclusive(x), is_exclusive(view), is_lent(x)) == (False, False, False)
-    x.numpy()
-    assert is_lent(x)
 
 
 def test_a_swap_moves_data_and_history_but_not_attributes():

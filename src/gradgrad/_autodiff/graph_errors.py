@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 from gradgrad._autodiff.examined import examiner
 from gradgrad._autodiff.patches import Patches
 from gradgrad._effects.walk import nodes_below
-from gradgrad._ir.location import Location, is_user_file, user_location
+from gradgrad._ir.location import Location, current_line, is_user_file, user_location
 from gradgrad._torch import engine
 from gradgrad._torch.functorch import tracing, unwrapped
 from gradgrad._torch.history import recorded_at
@@ -256,7 +256,9 @@ def _note(builder: str, tensors: Sequence[Tensor | None]) -> None:
     origin = None
     for tensor in tensors:
         if tensor is not None and (node := unwrapped(tensor).grad_fn) is not None:
-            origin = origin or Origin(builder, user_location(), engine_lease())
+            origin = origin or Origin(
+                builder, current_line.get() or user_location(), engine_lease()
+            )
             engine.notes_of(node)[_NOTE] = origin
 
 

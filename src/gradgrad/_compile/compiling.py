@@ -20,6 +20,7 @@ class Compiling(Block):
     def __init__(self, backend: str, cuda_graphs: bool) -> None:
         self._backend, self._cuda_graphs = backend, cuda_graphs
         self._report = CompileReport()
+        self._budget: Any = None
 
     def __enter__(self) -> "Compiling":
         super().__enter__()
@@ -28,7 +29,7 @@ class Compiling(Block):
     @contextmanager
     def _block(self) -> Iterator[None]:
         if (mode := recording_mode(even_resting=True)) is not None:
-            outer: Any = mode.session
+            outer: Any = mode.recorder.host
             with self._report.sharing(outer.report):
                 yield
         elif self._backend == "eager":
@@ -39,9 +40,12 @@ class Compiling(Block):
             with higher_order():
                 yield
         else:
-            from gradgrad._compile.session import for_a_block
+            # The tracer takes a second to import.
+            from gradgrad._compile.session import Budget, Session, Target
 
-            with for_a_block(self._report, self._backend, self._cuda_graphs).entered():
+            self._budget = self._budget or Budget()
+            target = Target(self._backend, self._cuda_graphs)
+            with Session(target, self._report, self._budget).entered():
                 yield
 
     def explain(self) -> str:

@@ -1,255 +1,277 @@
 """Computing noted calls, by a program if one is ready and in eager mode if not.
 
 A computed value is at first private: its placeholder stays one, and later recordings take the value
-as an input. So a read in mid-step costs no more than a break between two programs.
+as an input. So a read in mid-step costs no more than a break between two programs. The value gets
+an autograd history only if something asks for it, which the backward pass of most steps does not.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
-from gradgrad._compile.programs import Built, Request, Usage, too_long, usage_of
+from gradgrad._compile.budget import REPLAY, RUN, MayBuild, Step, replay_cost, saving
+from gradgrad._compile.freed import freed
+from gradgrad._compile.programs import Built, Request, Target, Usage, too_long, usage_of
 from gradgrad._compile.replays import replayed
-from gradgrad._compile.report import CompileReport
 from gradgrad._compile.running import Run
-from gradgrad._record.inputs import source_of
-from gradgrad._record.placeholders import Handle
-from gradgrad._record.recording import Recording, Slot, Structure, next_serial, reach
-from gradgrad._record.session import Session
+from gradgrad._compile.stages import WrongProgram
+from gradgrad._record.cursor import Answer
+from gradgrad._record.recorder import Recorder
+from gradgrad._record.recording import Recording, Slot, by_serial, cut, next_serial, reach
+from gradgrad._record.snapshots import Snapshot
+from gradgrad._record.work import Work
 from gradgrad._rewrite.rewriting import HEAVIEST, weight_to_trace
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.placeholders import clean_slate, watcher
-from gradgrad._torch.tracing import is_view, lean_apply, set_grad_enabled, version
+from gradgrad._torch.tracing import is_view
 from gradgrad._trace.refusal import Untraceable
-from gradgrad.errors import StaleGraphError
 
 # A program gives each live value of at most this many elements, in case it is read.
 _SMALL = 64
-# In ATen operators. Below, a program saves nothing.
-_LIGHTEST = 12
-_OFTEN = 128
+# A recording whose program would save less than this, such as a solver's test of its step size, is
+# compiled only once it has been replayed very often.
+_LIGHT, _OFTEN = 1.5 * RUN, 128 * REPLAY
 
 _is_watched = watcher()
 _requires_grad = attrgetter("requires_grad")
 
 
-class Exposure(NamedTuple):
-    """Placeholders that turned real as the `outputs` of one program, each by way of a slot."""
+class Computation:
+    """One recording, computed. A slot's `history` is its computation and its place in `outputs`."""
 
-    recording: Recording
-    outputs: list[Slot]
-    slots: dict[Handle, Slot | None]
-    are_related: bool  # Whether one of them is computed from another.
+    __slots__ = ("earlier", "era", "inputs", "outputs", "run", "serial", "step", "tensors", "work")
+    outputs: list[Tensor]
+    work: Work
+
+    def __init__(self, recording: Recording, era: int, step: Step) -> None:
+        self.era, self.step, self.serial = era, step, next_serial()
+        self.inputs: list[Any] = [s.snapshot if s.op is None else s.data for s in recording.inputs]
+        # The history of each input that is a result and requires grad. `None` if it is freed.
+        self.earlier: dict[int, Any] = {
+            index: None if slot.spent else slot.history
+            for index, slot in enumerate(recording.inputs)
+            if slot.op is not None and slot.layout.requires_grad
+        }
+        self.run: Run | None = None
+        self.tensors: list[Tensor] | None = None  # The outputs with their histories.
+
+    def attach(self, outputs: list[Tensor]) -> None:
+        """Give `outputs` their histories. Function modes must be off, and gradients on."""
+        assert self.run is not None
+        if self.earlier:
+            for each in sorted(behind([self], attached=False) - {self}, key=by_serial):
+                each.attach([y.detach() for y in each.outputs])
+        self.tensors = outputs
+        if self.run.stage.attached:
+            sources = [self._source(index) for index in self.run.stage.sources]
+            if all(map(_requires_grad, sources)):
+                return self.run.attach(outputs, sources)
+            with requiring_grad(sources):
+                return self.run.attach(outputs, sources)
+        return None
+
+    def _source(self, index: int) -> Tensor:
+        if isinstance(given := self.inputs[index], Snapshot):
+            return given.source()
+        history = self.earlier[index]
+        return freed(given) if history is None else history[0].tensors[history[1]]
+
+    def is_overwritten(self) -> bool:
+        return any(type(given) is Snapshot and given.is_overwritten() for given in self.inputs)
 
 
-class Evaluation(Session):
-    def __init__(
-        self, backend: str, cuda_graphs: bool, report: CompileReport, *, notes_all: bool
-    ) -> None:
-        super().__init__(notes_all=notes_all)
-        self._target, self.report = (backend, cuda_graphs), report
+def behind(last: Iterable[Computation], *, attached: bool = True) -> set[Computation]:
+    """`last`, and those that their histories lead to. Without `attached`, only those with none."""
+    found = set(pending := list(last))
+    while pending:
+        for history in pending.pop().earlier.values():
+            if history and history[0] not in found and (attached or history[0].tensors is None):
+                found.add(history[0])
+                pending.append(history[0])
+    return found
+
+
+class Evaluator:
+    """Computes the slots of `recorder`, and adds what that gains or costs to `step`."""
+
+    def __init__(self, recorder: Recorder, target: Target, may_build: MayBuild) -> None:
+        self.recorder, self._target, self._may_build = recorder, target, may_build
+        self.step = Step()
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.
-        self.lock = threading.RLock()  # Another thread may read a placeholder.
-        self.programs_run: list[tuple[Built, tuple[int, ...]]] = []  # In this step.
-        self.eager_weight = 0  # Of the recordings that ran eagerly in it.
-        self.last_run: Run | None = None
-        self.last_exposure: Exposure | None = None
-        self._computed = 0  # The serial of the last computation.
-
-    def may_build(self, structure: Structure, usage: Usage, trains: bool) -> bool | Untraceable:
-        raise NotImplementedError
-
-    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
-        self.report.add(reason, uncompiled)
-        for nesting in self.nestings:
-            nesting.broken = nesting.broken or reason
+        self.last: tuple[Recording, Computation] | None = None
+        self.has_met_overwrite = False  # Whether the last computation did, among its inputs.
 
     def is_given(self, slot: Slot) -> bool:
         if slot.data is None:
             return False
-        return not slot.layout.requires_grad or slot.spent or slot.era == self.era
-
-    def compute(
-        self, roots: Sequence[Slot], loss: Slot | None = None, trains: bool = False
-    ) -> None:
-        """Give each of `roots` its data and history. A backward pass from `loss` is to follow."""
-        calls = reach(roots, self.is_given, set())
-        if not calls:
-            return
-        # What is computed from the same calls is likely to be read next.
-        live = [h.slot for h in self.live() if h.slot.serial > self._computed]
-        self._computed = next_serial()
-
-        def is_covered(slot: Slot) -> bool:
-            return slot in calls or self.is_given(slot)
-
-        for slot in () if self.nestings else live:
-            if not is_covered(slot):
-                more = reach([slot], is_covered, set())
-                if any(not calls.isdisjoint(each.args) for each in more):
-                    calls.update(more)
-        recording = Recording(calls)
-        structure, positions = recording.structure, recording.positions
-        usage = usage_of(structure)
-        self._learn(recording, roots)
-        expected = usage.guess()
-        if loss is not None:
-            usage.went_back(expected := positions[loss])
-        # With no backward pass in sight, later work will start from what is live now.
-        ends_step = trains or usage.loss is not None
-        kept = (s for s in live if s in calls and (s.layout.numel <= _SMALL or not ends_step))
-        outputs = {*(positions[slot] for slot in (*roots, *kept) if slot in calls), *usage.wanted}
-        fused = None if trains and loss is None else expected
-        outputs |= set() if fused is None else {fused}
-        slots = [recording.calls[position] for position in sorted(outputs)]
-        values = self.run(recording, slots, fused, ends_step)
-        if values is None:
-            values = replayed(recording, slots, self.history)
-            with without_function_modes(), torch.enable_grad():
-                # A view may be of the user's own tensor, which may change.
-                shown = [s.op.is_view or is_view(y) for s, y in zip(slots, values, strict=True)]  # type: ignore[union-attr]
-                values = [y.clone() if copy else y for y, copy in zip(values, shown, strict=True)]
-        with without_function_modes():
-            for slot, value in zip(slots, values, strict=True):
-                attached = value.requires_grad
-                slot.data, slot.era = value.detach() if attached else value, self.era
-                slot.tensor = value if attached else None
-
-    def _learn(self, recording: Recording, roots: Sequence[Slot]) -> None:
-        """Note the values that an earlier run computed and dropped, though this one needs them."""
-        structure, calls = recording.structure, recording.positions
-        if any(slot.structure is not None for slot in recording.calls):
-            new = [slot for slot in recording.calls if slot.structure is None]
-            inside = {each for call in new for each in call.inside}
-            for slot in {*roots, *(arg for call in new for arg in call.args)} - inside:
-                if slot.structure and slot.data is None and slot.layout and slot in calls:
-                    usage_of(slot.structure).missed(slot.position)
-        for position, slot in enumerate(recording.calls):
-            slot.structure, slot.position = structure, position
+        return not slot.layout.requires_grad or slot.spent or slot.history[0].era == self.era
 
     def history(self, slot: Slot) -> Tensor:
         """The value of a given slot, with its history."""
         assert slot.data is not None
         if not slot.layout.requires_grad:
             return slot.data
-        return freed(slot.data) if slot.spent or slot.tensor is None else slot.tensor
+        if slot.spent:
+            return freed(slot.data)
+        computation, index = slot.history
+        if computation.tensors is None:
+            with without_function_modes(), torch.inference_mode(False):
+                computation.attach([y.detach() for y in computation.outputs])
+        return computation.tensors[index]
+
+    def compute(
+        self, roots: Sequence[Slot], loss: Slot | None = None, trains: bool = False
+    ) -> None:
+        """Give each of `roots` its data and history. With `trains`, a backward pass is to follow.
+
+        `loss` is its root, if that is one number.
+        """
+        roots = [slot for slot in roots if slot.op is not None and not self.is_given(slot)]
+        if not roots:
+            return
+        handles = self.recorder.placeholders.take_recent()
+        live = [h.slot for h in handles if h.slot.op is not None and not self.is_given(h.slot)]
+        recording, positions = self.cut(roots, () if self.recorder.nestings else live)
+        structure, usage = recording.structure, usage_of(recording.structure)
+        expected = usage.guess()
+        if loss is not None:
+            usage.went_back(expected := positions[loss])
+        fused = None if trains and loss is None else expected
+        # With no backward pass in sight, later work will start from what is live now.
+        ends_step = trains or usage.loss is not None
+        homes = [h.slot for h in handles if h.memory and h.memory.home is not None]
+        wanted = {*map(positions.get, (*roots, *homes)), *usage.wanted, fused}
+        for slot, position in positions.items():
+            if slot.structure is not None and slot.data is None:
+                usage_of(slot.structure).missed(slot.position)
+                slot.op.is_carried |= not slot.layout.requires_grad  # type: ignore[union-attr]
+            slot.structure, slot.position = structure, position
+            if slot.layout.numel <= _SMALL or not ends_step or slot.op.is_carried:  # type: ignore[union-attr]
+                wanted.add(position)
+        order = tuple(sorted(wanted - {None}))  # type: ignore[type-var]
+        slots = [recording.calls[position] for position in order]  # type: ignore[index]
+        computation = self.run(recording, order, fused, ends_step)  # type: ignore[arg-type]
+        if computation is None:
+            computation = self._replay(recording, slots)
+        for index, slot in enumerate(slots):
+            slot.data = computation.outputs[index]
+            slot.history = (computation, index) if slot.layout.requires_grad else None
+        self.last = recording, computation
+
+    def cut(self, roots: Sequence[Slot], live: Sequence[Slot]) -> tuple[Recording, dict[Slot, int]]:
+        """The recording for `roots`, and the positions of the slots in it that outlast it.
+
+        It also has those of `live` that are computed from its calls, as they are often read next.
+        """
+
+        def work_out() -> Answer:
+            calls = reach(roots, self.is_given, set())
+            is_covered = lambda slot: slot in calls or self.is_given(slot)  # noqa: E731
+            for slot in live:
+                if not is_covered(slot):
+                    more = reach([slot], is_covered, set())
+                    if any(not calls.isdisjoint(each.args) for each in more):
+                        calls.update(more)
+            made = cut(calls)
+            lasting = [slot for slot in (*roots, *live, *cursor.carried) if slot in calls]
+            places = [made.positions[slot] for slot in lasting]
+            return [made.calls, made.inputs, lasting], (made.structure, places)
+
+        cursor = self.recorder.cursor
+        if all(slot.data is not None and not slot.layout.requires_grad for slot in cursor.carried):
+            found, rest = cursor.recall(len(roots), [*roots, *live], work_out)
+        else:
+            found, rest = work_out()
+        self.recorder.restart()
+        return Recording(found[0], found[1], rest[0]), dict(zip(found[2], rest[1], strict=True))
+
+    def _replay(self, recording: Recording, slots: Sequence[Slot]) -> Computation:
+        computation = Computation(recording, self.era, self.step)
+        self.step.gain -= replay_cost(recording)
+        values = replayed(recording, slots, self.history)
+        with without_function_modes(), torch.inference_mode(False):
+            # A view may be of the user's own tensor, which may change.
+            shown = [s.op.is_view or is_view(y) for s, y in zip(slots, values, strict=True)]  # type: ignore[union-attr]
+            values = [y.clone() if copy else y for y, copy in zip(values, shown, strict=True)]
+            computation.outputs, computation.tensors = [y.detach() for y in values], values
+        return computation
 
     def run(
         self,
         recording: Recording,
-        outputs: Sequence[Slot],
+        outputs: tuple[int, ...],
         loss: int | None,
         trains: bool,
         attach: bool = True,
-    ) -> list[Tensor] | None:
-        """`outputs` from a program, or `None` if there is none or it fails."""
-        structure, numbers = recording.structure, recording.numbers
-        usage = usage_of(structure)
+    ) -> Computation | None:
+        """The values at `outputs` from a program, or `None` if there is none."""
+        usage, step = usage_of(recording.structure), self.step
         usage.runs += 1
-        positions = tuple([recording.positions[slot] for slot in outputs])
-        request = Request(positions, attach, loss, *self._target, registry_version())
-        is_light = structure.weight < _LIGHTEST and not (self.notes_all and trains)
-        # A solver's test of its step size, say, is quicker as a program if it has no history.
-        if is_light and (usage.runs < _OFTEN or any(s.layout.requires_grad for s in outputs)):
-            return None
-        found = usage.find(request, numbers) or self._build(structure, request, numbers, trains)
-        if found is None:
-            return None
-        program, sizes = found
-        if isinstance(program, Untraceable):
-            if is_light:
-                return None
-            self.eager_weight += structure.weight
-            self.report.add(program, True)
-            return None
-        try:
-            with clean_slate() if _is_watched() else without_function_modes():
-                values = self._run_program(program, sizes, recording)
-        except (RuntimeError, IndexError):
-            # Bad data, such as an index. Eager mode finds the call, and has the user's error.
-            replayed(recording, outputs, self.history)
-            raise
+        step.has_computed = True
+        request = Request(outputs, attach, loss, self._target, registry_version())
+        found = usage.find(request, recording.numbers) or self._build(recording, request, trains)
+        is_light = self._is_light(usage, trains)
+        if found is not None and isinstance(built := found[0], Built):
+            try:
+                with clean_slate() if _is_watched() else without_function_modes():
+                    computation = self._execute(built, found[1], recording)
+            except WrongProgram:
+                found = built.stage.fault, ()  # type: ignore[assignment]
+            except (RuntimeError, IndexError):
+                # Bad data, such as an index. Eager mode finds the call, and has the user's error.
+                replayed(recording, [recording.calls[i] for i in outputs], self.history)
+                raise
+            else:
+                step.gain += built.work.saved - RUN
+                if not is_light:
+                    step.programs.append((built, found[1]))
+                return computation
+        usage.has_run_eagerly = True
         if not is_light:
-            self.report.runs += 1
-            self.programs_run.append((program, sizes))
-        if program.account:
-            self.report.accounts[program.account] += 1
-        return values
+            step.has_eager_work = True
+            if found is not None:
+                self.recorder.host.obstruct(found[0], True)  # type: ignore[arg-type]
+        return None
+
+    def _is_light(self, usage: Usage, trains: bool) -> bool:
+        """The results of a compiled function get a program however small they are."""
+        return usage.is_light and not (self.recorder.notes_all and trains)
 
     def _build(
-        self, structure: Structure, request: Request, numbers: Sequence[Any], trains: bool
+        self, recording: Recording, request: Request, trains: bool
     ) -> tuple[Built | Untraceable, tuple[int, ...]] | None:
-        usage = usage_of(structure)
-        usage.samples.sample(numbers)
-        if weight_to_trace(structure, numbers) > HEAVIEST:
+        structure, work = recording.structure, recording.work()
+        usage: Usage = usage_of(structure)
+        usage.samples.sample(recording.numbers)
+        if weight_to_trace(structure, recording.numbers) > HEAVIEST:
             return too_long(structure), ()
-        verdict = self.may_build(structure, usage, trains)
+        missed = saving(work, trains) + replay_cost(recording)
+        usage.forgone += missed
+        usage.is_light = work.saved < _LIGHT and structure.weight < _LIGHT
+        if self._is_light(usage, trains) and usage.forgone < _OFTEN:
+            return None
+        verdict = self._may_build(recording, usage, trains)
         if isinstance(verdict, Untraceable):
             return verdict, ()
         if verdict:
-            return usage.build(structure, request, numbers)
-        self.eager_weight += structure.weight
+            return usage.build(recording, request)
+        # A structure that has been seen only once may never come again.
+        self.step.promise += missed if usage.runs > 1 else 0.0
         return None
 
-    def _run_program(
-        self, program: Built, sizes: tuple[int, ...], recording: Recording
-    ) -> list[Tensor]:
-        step, numbers, slots = program.step, recording.numbers, recording.inputs
-        inputs: list[Any] = [slot.data for slot in slots]
-        for position in program.lifted:
-            dtype, device = recording.structure.scalars[position]  # type: ignore[misc]
-            inputs.append(torch.full((), numbers[position], dtype=dtype, device=device))
-        grad = torch.is_grad_enabled()
-        try:
-            set_grad_enabled(bool(step.attached))
-            if not step.attached:
-                return step.run(inputs, sizes)
-            moving = [slots[index] for index in step.sources]
-            sources = [source_of(s) if s.op is None else self.history(s) for s in moving]
-            pairs = zip(moving, sources, strict=True)
-            versions = [
-                s.version if s.tensor is x and s.op is None else version(x) for s, x in pairs
-            ]
-            run = self.last_run = Run(step, inputs, sources, sizes, numbers, versions)
-            if all(map(_requires_grad, sources)):
-                return run.attach()
-            with requiring_grad(sources):
-                return run.attach()
-        finally:
-            set_grad_enabled(grad)
-
-
-class _Freed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, seed: Tensor | None) -> Any:
-        if seed is None:
-            return None, None
-        raise second_backward()
-
-
-def second_backward() -> StaleGraphError:
-    return StaleGraphError(
-        "Trying to backward through the graph a second time: an earlier pass has freed it. Compute "
-        "the loss again on every step, or give the first pass retain_graph=True."
-    )
-
-
-_anchor = torch.empty(0, device="cpu", requires_grad=True)
-_freed = lean_apply(_Freed)
-
-
-def freed(data: Tensor) -> Tensor:
-    """A copy of `data` whose history a backward pass has freed."""
-    with torch.enable_grad():
-        return _freed(_anchor, data.clone)
+    def _execute(self, built: Built, sizes: tuple[int, ...], recording: Recording) -> Computation:
+        computation = Computation(recording, self.era, self.step)
+        inputs, numbers = computation.inputs, recording.numbers
+        inputs += built.lifted_numbers(recording)
+        data = [x.current() if type(x) is Snapshot else x for x in inputs]
+        self.has_met_overwrite = any([x is None for x in data])  # noqa: C419
+        if self.has_met_overwrite:
+            data = [x.contents() if type(x) is Snapshot else x for x in inputs]
+        computation.run, computation.work = Run(built.stage, inputs, sizes, numbers), built.work
+        computation.outputs = computation.run.execute(data)  # type: ignore[arg-type]
+        return computation

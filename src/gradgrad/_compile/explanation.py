@@ -1,15 +1,16 @@
 """What `.explain()` says of one call of a compiled function."""
 
-from gradgrad._compile.running import CompiledStage
-from gradgrad._compile.session import Compiler
+from gradgrad._compile.session import Session
+from gradgrad._compile.stages import CompiledStage
 
 
-def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) -> str:
-    report, programs = session.report, session.programs_run
+def explanation(name: str, session: Session, skips: bool, unknown: str | None) -> str:
+    report, programs = session.report, session.evaluator.step.programs
+    report.note_programs(session.evaluator.step)
     if report.refusal is not None:
         lines = [f"{name} runs {'in part ' * bool(programs)}eagerly: {report.refusal}"]
     elif len(programs) == 1:
-        lines = [f"{name} is compiled: {_passes(programs[0][0].step)}."]
+        lines = [f"{name} is compiled: {_passes(programs[0][0].stage)}."]
     elif programs:
         lines = [f"{name} is compiled, as {len(programs)} programs."]
     else:
@@ -19,25 +20,25 @@ def explanation(name: str, session: Compiler, skips: bool, unknown: str | None) 
     else:
         why = f"it can reach {unknown}" if unknown else "it does more than make one recording"
         lines.append(f"Its Python runs on each call, since {why}.")
-    lines += [*report.accounts, *report.obstacle_lines()]
-    for (step, *_), sizes in programs:
-        graph = step.graph
+    lines += [*report.remarks, *report.obstacle_lines()]
+    for (stage, *_), sizes in programs:
+        graph = stage.graph
         free = ", ".join(f"{symbol} = {n}" for symbol, n in zip(graph.sizes, sizes, strict=True))
         lines += [
             "",
             f"A program of {len(graph.nodes)} operators on {len(graph.inputs)} tensors. "
             f"Sizes that have changed, and are now free: {free or 'none'}.",
-            step.program.explain(sizes),
+            stage.program.explain(sizes),
         ]
-        is_apart = step.attached and step.fused is None
-        if is_apart and (found := step.derivative(tuple(step.attached), False)) is not None:
+        is_apart = stage.attached and stage.fused is None
+        if is_apart and (found := stage.derivative(tuple(stage.attached), False)) is not None:
             lines += ["", "Its backward pass:", found[0].program.explain(sizes)]
     return "\n".join(lines)
 
 
-def _passes(step: CompiledStage) -> str:
-    if step.fused is not None:
-        return f"its value and {len(step.fused)} gradients are computed in one pass"
-    if step.attached:
+def _passes(stage: CompiledStage) -> str:
+    if stage.fused is not None:
+        return f"its value and {len(stage.fused)} gradients are computed in one pass"
+    if stage.attached:
         return "one pass computes its outputs, and another, which repeats it, their gradients"
     return "one pass computes its outputs, which need no gradients"

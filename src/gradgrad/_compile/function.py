@@ -24,16 +24,14 @@ from gradgrad._torch.interception import (
     without_function_modes,
     without_innermost_mode,
 )
+from gradgrad._torch.observers import observer
 from gradgrad._torch.placeholders import watcher
 from gradgrad._trace.refusal import Untraceable
 from gradgrad.errors import DerivativeError
 
 if TYPE_CHECKING:
-    from gradgrad._compile.session import Compiler
+    from gradgrad._compile.session import Session
 
-# After this many calls in a row that ran no program, calls run eagerly for ever longer rests.
-_PATIENCE = 8
-_LONGEST_REST = 1024
 # An axis of length 0 or 1, other strides or another dtype make a new structure of the same calls.
 _STRUCTURES_FOR_A_TRACE = 8
 
@@ -51,7 +49,7 @@ class CompiledFunction:
     # Only what `update_wrapper` sets is in `__dict__`, where an enclosing proof looks for state.
     __slots__ = (
         *("__dict__", "__weakref__", "_fn", "_options", "_name", "_traces", "_shortcuts"),
-        *("_calls", "_fruitless", "_rest", "_for_instances", "_reach"),
+        *("_calls", "_account", "_for_instances", "_reach"),
     )
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
@@ -61,7 +59,8 @@ class CompiledFunction:
         self._traces: dict[Any, set[Any]] = {}  # The structures that it built, by their calls.
         self._shortcuts: list[Any] = []
         self._reach: Reach | None = None
-        self._calls = self._fruitless = self._rest = 0
+        self._calls = 0
+        self._account: Any = None
         self._for_instances: dict[int, CompiledFunction] = {}
 
     @property
@@ -70,21 +69,25 @@ class CompiledFunction:
         return inspect.signature(self._fn)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._shortcuts and not (function_mode_count() or _is_watched() or is_examined()):
+        if self._shortcuts and not (
+            function_mode_count() or _is_watched() or is_examined() or torch.is_anomaly_enabled()
+        ):
             parts = Parts((*args, kwargs))
             for shortcut in self._shortcuts:
                 if (result := shortcut(parts)) is not NotImplemented:
                     return result
         if (mode := recording_mode()) is not None and self._options.backend != "eager":
-            return self._call(mode.session, args, kwargs)
-        if self._options.backend == "eager" or self._rest:
-            self._rest = max(self._rest - 1, 0)
+            return self._call(mode.recorder.host, args, kwargs)
+        if self._options.backend == "eager" or self._rests() or observer():
             return run_eagerly(self._fn, args, kwargs, self._needs_grad(args, kwargs))
         if (reason := obstacle_to_recording(in_inference=True)) is not None:
             if self._options.strict and reason.cure:
                 raise DerivativeError(f"gg.compile cannot compile {self._name}: {reason}")
             return run_eagerly(self._fn, args, kwargs, self._needs_grad(args, kwargs))
         return self._recorded(args, kwargs)
+
+    def _rests(self) -> bool:
+        return self._account is not None and self._account.rests_for_a_step()
 
     def _recorded(self, args: Any, kwargs: Any) -> Any:
         from gradgrad._compile.shortcuts import Attempt
@@ -101,9 +104,8 @@ class CompiledFunction:
         with without_function_modes():
             if attempt is not None and (shortcut := attempt.shortcut(session, result)):
                 self._shortcuts = [shortcut, *self._shortcuts[:3]]
-        self._fruitless = 0 if session.has_gained() else self._fruitless + 1
-        if self._fruitless >= _PATIENCE and not self._options.strict:
-            self._rest = min(4 * self._fruitless**2 // _PATIENCE, _LONGEST_REST)
+        if not self._options.strict:
+            self._account = session.close_call(self._account)
         return result
 
     def _needs_grad(self, args: Any, kwargs: Any) -> bool:
@@ -121,23 +123,25 @@ class CompiledFunction:
         if torch.is_grad_enabled():
             with one_call(), block:
                 return self._fn(*args, **kwargs)
-        before, needs_grad = session.detaches, self._needs_grad(args, kwargs)
+        recorder = session.recorder
+        before, needs_grad = recorder.detaches, self._needs_grad(args, kwargs)
         with one_call(), torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
             args, kwargs = ordinary((args, kwargs))
             try:
-                session.detaches = True
+                recorder.detaches = True
                 with block:
                     result = self._fn(*args, **kwargs)
             finally:
-                session.detaches = before
+                recorder.detaches = before
         return detached(result)
 
-    def _session(self) -> "Compiler":
-        from gradgrad._compile.session import Compiler
+    def _session(self) -> "Session":
+        from gradgrad._compile.session import Budget, Session, Target
 
         built: list[Any] = []
 
-        def may_build(structure: Any, usage: Any, trains: bool) -> bool | Untraceable:
+        def may_build(recording: Any, usage: Any, trains: bool) -> bool | Untraceable:
+            structure = recording.structure
             # However many programs one call needs, they count as one trace.
             calls = built[0] if built else tuple(op.name for op, _ in structure.calls)
             limit, known = self._options.max_traces, self._traces.get(calls)
@@ -153,10 +157,8 @@ class CompiledFunction:
             built.append(calls)
             return True
 
-        options = self._options
-        return Compiler(
-            options.backend, options.cuda_graphs, CompileReport(), may_build, notes_all=True
-        )
+        target = Target(self._options.backend, self._options.cuda_graphs)
+        return Session(target, CompileReport(), Budget(), self._call.__code__, may_build)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Make this call, without its backward passes and draws, and say how it ran."""
@@ -170,7 +172,7 @@ class CompiledFunction:
                 return f"{self._name} runs eagerly: {reason}"
             session, attempt = self._session(), Attempt(self._fn, args, kwargs)
             session.rehearses = True
-            with undoing(session) as undo:
+            with undoing(session.recorder) as undo:
                 try:
                     result = self._call(session, args, kwargs, enters=True)
                     skips = attempt.shortcut(session, result) is not None

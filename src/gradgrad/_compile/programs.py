@@ -1,4 +1,4 @@
-"""Which program serves a recording, and when it pays to build one."""
+"""Which program serves a recording."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgrad._backend import backends
-from gradgrad._compile.running import CompiledStage
+from gradgrad._compile.stages import CLOCKS, CompiledStage
 from gradgrad._effects.exclusive import exclusively
 from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.dump import dump
 from gradgrad._record.printer import recording_text
 from gradgrad._record.probes import refusal
-from gradgrad._record.recording import Structure
+from gradgrad._record.recording import Recording, Structure
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Match, Variants
+from gradgrad._record.work import Work
 from gradgrad._rewrite.rewriting import HEAVIEST, rewritten
 from gradgrad._torch.engine import function_class
 from gradgrad._torch.placeholders import clean_slate
@@ -29,21 +30,33 @@ _KEPT_REQUESTS = 16
 _WRONG_GUESSES = 8
 
 
+class Target(NamedTuple):
+    backend: str
+    cuda_graphs: bool
+
+
 class Request(NamedTuple):
     """What a program of some structure gives. `loss` is an output whose gradients it gives too."""
 
     outputs: tuple[int, ...]
     attach: bool
     loss: int | None
-    backend: str
-    cuda_graphs: bool
+    target: Target
     twins: int  # The version of their registry.
 
 
 class Built(NamedTuple):
-    step: CompiledStage
+    stage: CompiledStage
     lifted: list[int]  # The numbers that it takes as tensors, after the recording's inputs.
     account: str  # How its derivatives were rewritten, if they were.
+    work: Work
+
+    def lifted_numbers(self, recording: Recording) -> list[torch.Tensor]:
+        scalars: Any = recording.structure.scalars
+        return [
+            torch.full((), recording.numbers[i], dtype=scalars[i][0], device=scalars[i][1])
+            for i in self.lifted
+        ]
 
 
 class Usage:
@@ -51,6 +64,13 @@ class Usage:
 
     def __init__(self) -> None:
         self.runs = 0
+        self.forgone = 0.0  # What a program would have saved, since the last one was built.
+        self.has_run_eagerly = False
+        self.is_light = False  # Whether it is too small to say if a step counts as compiled.
+        self.spent: dict[
+            int, list[int]
+        ] = {}  # For a loss, the values that its backward pass frees.
+        self.families: dict[tuple[int, ...], Any] = {}  # How these results stand to one another.
         self.wanted: set[int] = set()  # Values that later work needs.
         self.loss: int | None = None  # The value from which a backward pass tends to follow.
         self._reads = 0  # Since the last backward pass.
@@ -88,9 +108,10 @@ class Usage:
         return variants and variants.find(numbers)  # type: ignore[return-value]
 
     def build(
-        self, structure: Structure, request: Request, numbers: Sequence[Any]
+        self, recording: Recording, request: Request
     ) -> tuple[Built | Untraceable, tuple[int, ...]]:
-        with exclusively(), clean_slate():
+        structure, numbers = recording.structure, recording.numbers
+        with CLOCKS.timing_a_build(), exclusively(), clean_slate():
             if (found := self.find(request, numbers)) is not None:
                 return found
             if len(self._programs) >= _KEPT_REQUESTS and request not in self._programs:
@@ -106,7 +127,7 @@ class Usage:
             ]
             # Some of PyTorch works only on plain numbers.
             for each in dict.fromkeys(map(tuple, (labels, fixed, [None] * len(labels)))):
-                made, match = _traced(structure, request, numbers, each)
+                made, match = _traced(recording, request, each)
                 if isinstance(made, Built):
                     break
             variants.add(match, made)
@@ -120,8 +141,9 @@ def usage_of(structure: Structure) -> Usage:
 
 
 def _traced(
-    structure: Structure, request: Request, numbers: Sequence[Any], labels: Sequence[Any]
+    recording: Recording, request: Request, labels: Sequence[Any]
 ) -> tuple[Built | Untraceable, Match]:
+    structure, numbers = recording.structure, recording.numbers
     cheaper = rewritten(structure, numbers, labels, request.outputs)
     trace, outputs, account = cheaper or (Trace(structure, numbers, labels), [], "")
     tracer, count = trace.tracer, len(structure.forms)
@@ -132,7 +154,7 @@ def _traced(
             with trace.running():
                 outputs = structure.replay(trace.inputs, trace.numbers, request.outputs)
         inputs = [*trace.inputs, *(trace.numbers[position] for position in trace.lifted)]
-        stage = TracedStage(
+        traced = TracedStage(
             tracer,
             [*inputs],
             [*map(tracer.value_of, inputs)],
@@ -140,24 +162,25 @@ def _traced(
             [*map(tracer.value_of, outputs)],
             tracer.effects[:],
         )
-        build = partial(backends.build, backend=request.backend, cuda_graphs=request.cuda_graphs)
-        step = CompiledStage(
-            stage,
+        build = partial(backends.build, **request.target._asdict())
+        stage = CompiledStage(
+            traced,
             build,
             trace.symbols,
             lambda x, n: structure.replay(x[:count], n, request.outputs),
+            usage_of(structure).has_run_eagerly,
         )
         # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.
         values = (value for node in tracer.tape.nodes for value in node.results if value)
         if request.loss is not None and all(value.dtype is not torch.float16 for value in values):
             loss = request.outputs.index(request.loss)
             nodes = nodes_below([outputs[loss].grad_fn])
-            step.fuse(loss, linear=not any(map(_is_users_backward, nodes)))
+            stage.fuse(loss, linear=not any(map(_is_users_backward, nodes)))
         if tracer.shapes.sizes.assumes_about_data():
             raise Untraceable("combines tensors whose lengths depend on data in different ways")
     except Exception as error:
         return refusal(error), trace.match()
-    return Built(step, trace.lifted, account), trace.match()
+    return Built(stage, trace.lifted, account, recording.work()), trace.match()
 
 
 def too_long(structure: Structure) -> Untraceable:

@@ -12,13 +12,16 @@ from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._autodiff.substitution import requiring_grad
-from gradgrad._record.inputs import is_unchanged, rewound, source_of
 from gradgrad._record.recording import Recording, Slot
+from gradgrad._record.snapshots import Snapshot
 from gradgrad._torch.placeholders import clean_slate, plain
-from gradgrad._torch.tracing import version
+from gradgrad._torch.tracing import has_hooks
+from gradgrad.errors import StaleGraphError
 
 # From the inputs and numbers of a run to its outputs.
 Replay: TypeAlias = Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]]
+# A real tensor as it was read, or a value that no user's code holds.
+Input: TypeAlias = Snapshot | Tensor
 
 
 @contextmanager
@@ -27,38 +30,104 @@ def replaying() -> Iterator[None]:
         yield
 
 
+class _Rewound(torch.autograd.Function):
+    """The contents `data`, with a history that leads to `source`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: Tensor, data: Tensor) -> Tensor:
+        return data.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def contents(given: Input) -> Tensor:
+    if not isinstance(given, Snapshot):
+        return given
+    if given.is_lost():
+        raise StaleGraphError(
+            "A tensor that a compiled function read has since been modified by an inplace "
+            "operation, such as optimizer.step(). Call backward() first, or call it again."
+        )
+    return given.contents()
+
+
+def _stand_in(given: Input, source: Tensor | None) -> Tensor:
+    """A tensor with the contents that were read. Its gradient goes to `source`, if there is one."""
+    if source is not None:
+        return _Rewound.apply(plain(source), contents(given)).requires_grad_()
+    is_overwritten = isinstance(given, Snapshot) and given.is_overwritten()
+    return contents(given).clone() if is_overwritten else contents(given)
+
+
+def catch_up(given: Input, stand_in: Tensor) -> None:
+    """After a replay, do to a stand-in what the user's code has since done to the real tensor.
+
+    Autograd then refuses it, or uses its new contents, if it has saved it. So does eager mode.
+    """
+    if isinstance(given, Snapshot):
+        if given.is_overwritten():
+            given.overwrite(stand_in)
+        elif stand_in.requires_grad and given.is_stale():
+            torch.autograd.graph.increment_version(stand_in)
+
+
+def is_replayed_as_it_is(snapshot: Snapshot) -> bool:
+    """Whether a replay can use the real tensor itself.
+
+    A hook must have come later than any noted derivative by the tensor, and must not see that one.
+    """
+    tensor = snapshot.tensor
+    is_watched = has_hooks(tensor) or tensor.retains_grad
+    return snapshot.holds(True) and not (is_watched or tensor.is_inference())
+
+
 def replayed(
     recording: Recording, outputs: Sequence[Slot], given: Callable[[Slot], Tensor]
 ) -> list[Tensor]:
-    """`outputs`, with real histories. `given` has the value of each input that is a result."""
-    inputs: list[Any] = []
-    stale, done = [], [-1]
+    """`outputs`, with real histories. `given` has the value of each input that is a result.
+
+    No output is the very object of an input.
+    """
+    inputs, stand_ins, done = [], [], [-1]
 
     def count(index: int, result: Any) -> Any:
         done[0] = index
         return result
 
     with replaying():
-        real = [slot for slot in recording.inputs if slot.op is None and slot.layout.requires_grad]
-        with requiring_grad(map(source_of, real)):
+        moving = [s for s in recording.inputs if s.op is None and s.layout.requires_grad]
+        with requiring_grad(slot.snapshot.source() for slot in moving):
             for slot in recording.inputs:
+                snapshot, moves = slot.snapshot, slot.layout.requires_grad
                 if slot.op is not None:
                     inputs.append(given(slot))
-                elif not slot.layout.requires_grad:
-                    inputs.append(slot.data)
-                elif is_unchanged(slot):
-                    inputs.append(plain(slot.tensor))
+                elif is_replayed_as_it_is(snapshot):
+                    inputs.append(plain(snapshot.tensor if moves else snapshot.tensor.detach()))
                 else:
-                    assert slot.data is not None
-                    inputs.append(rewound(source_of(slot), slot.data))
-                    stale += inputs[-1:] if version(slot.tensor) != slot.version else []
+                    inputs.append(_stand_in(snapshot, snapshot.source() if moves else None))
+                    stand_ins.append((snapshot, inputs[-1]))
             positions = [recording.positions[slot] for slot in outputs]
+            lines = [slot.where for slot in recording.calls]
             try:
-                values = recording.structure.replay(inputs, recording.numbers, positions, count)
+                values = recording.structure.replay(
+                    inputs, recording.numbers, positions, count, lines
+                )
             except Exception as error:
                 raise _located(error, recording.calls[done[0] + 1]) from None
-    # Autograd then refuses those that it saved, as it would have in eager mode.
-    torch.autograd.graph.increment_version(stale)
+            taken = set(map(id, inputs))
+            for index, value in enumerate(values):
+                values[index] = value.clone() if id(value) in taken else value
+                taken.add(id(value))
+        for pair in stand_ins:
+            catch_up(*pair)
     return values
 
 
@@ -84,26 +153,29 @@ def pullback_of(replay: Replay, seeded: Sequence[int], wanted: Sequence[int]) ->
     return pullback
 
 
+def replayed_on_stand_ins(
+    replay: Callable[[list[Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Input],
+    sources: Mapping[int, Tensor],
+) -> tuple[Sequence[Tensor], list[Any]]:
+    """The outputs of `replay`, and for each of `sources` the edge by which they lead to it."""
+    with replaying():
+        tensors = [_stand_in(given, sources.get(index)) for index, given in enumerate(inputs)]
+        edges = [torch.autograd.graph.get_gradient_edge(tensors[index]) for index in sources]
+        outputs = replay(tensors)
+        for pair in zip(inputs, tensors, strict=True):
+            catch_up(*pair)
+    return outputs, edges
+
+
 def pull_back_by_replay(
     replay: Callable[[list[Tensor]], Sequence[Tensor]],
-    data: Sequence[Tensor],
-    sources: Mapping[int, tuple[Tensor, bool]],
-    seeded: Sequence[int],
-    seeds: Sequence[Tensor],
-    more: Sequence[Tensor] = (),
+    inputs: Sequence[Input],
+    sources: Mapping[int, Tensor],
+    seeds: Mapping[int, Tensor],
 ) -> list[Tensor | None]:
-    """The gradient of each of `sources`, and then of `more`, which `replay` may fill in.
-
-    A source comes with whether it has been written to since `data` was read.
-    """
-    attach, inputs = torch.is_grad_enabled(), [x.detach() for x in data]
-    with replaying():
-        for index, (source, _) in sources.items():
-            inputs[index] = rewound(source, inputs[index]).requires_grad_()
-        targets = [torch.autograd.graph.get_gradient_edge(inputs[index]) for index in sources]
-        outputs = replay(inputs)
-    torch.autograd.graph.increment_version(
-        [inputs[i] for i, (_, stale) in sources.items() if stale]
-    )
+    """The gradient of each of `sources`, from seeds for some outputs. Each is keyed by position."""
+    attach = torch.is_grad_enabled()
+    outputs, edges = replayed_on_stand_ins(replay, inputs, sources)
     with ErrorTranslation():
-        return pull_back([outputs[i] for i in seeded], [*targets, *more], seeds, attach=attach)
+        return pull_back([outputs[i] for i in seeds], edges, [*seeds.values()], attach=attach)

@@ -1,258 +1,260 @@
-"""The session behind a `compiling()` block, or one call of a compiled function."""
+"""The session behind a `compiling()` block, or one call of a compiled function.
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+It is the recorder's host. It owns the course of a step: when one starts and ends, and when noting
+rests. The evaluator owns the computing, and the budget the accounts.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from types import CodeType
+from typing import Any
 
 from torch import Tensor
 
-from gradgrad._autodiff.scope import eagerly
-from gradgrad._compile.evaluation import Evaluation, second_backward
-from gradgrad._compile.programs import Usage, usage_of
+from gradgrad._autodiff.scope import scope
+from gradgrad._compile.backward import backward
+from gradgrad._compile.budget import Account, Budget, MayBuild, Meter, Step, call_site
+from gradgrad._compile.evaluation import Evaluator
+from gradgrad._compile.programs import Target
+from gradgrad._compile.realising import Handover, realise, realise_leaves, realise_results
 from gradgrad._compile.report import CompileReport
-from gradgrad._compile.settling import expose_leaves, settle
-from gradgrad._record.derivatives import spent_by
+from gradgrad._effects.signals import deferrable_handlers, holding_signals
+from gradgrad._record.derivatives import BackwardPass
 from gradgrad._record.entry import recording
-from gradgrad._record.placeholders import HANDLES, Handle, expose, make_real
-from gradgrad._record.recording import Slot, Structure, is_spent, next_serial
+from gradgrad._record.placeholders import Handle, expose, repoint
+from gradgrad._record.recorder import Recorder
+from gradgrad._record.recording import Slot, never, next_serial, reach
+from gradgrad._record.snapshots import may_change
+from gradgrad._record.writes import before_last_write
 from gradgrad._torch.functorch import transforms_active
 from gradgrad._torch.isolation import isolated
+from gradgrad._torch.observers import observer
 from gradgrad._trace.refusal import Untraceable
 
-MayBuild = Callable[[Structure, Usage, bool], bool | Untraceable]
-
-# After this many steps in a row that gained nothing, noting stops for ever longer rests.
-_PATIENCE = 8
-_LONGEST_REST = 1024
-_CALLS_IN_A_LONG_STEP = 2048  # A rest also ends where no backward pass counts its steps.
+# While a profiler or the like is on, the recorder asks this often whether it still is.
+_OBSERVED_CALLS = 1 << 16
 
 
-class Compiler(Evaluation):
+class Session:
+    """A compiled function gives `caller`, the code that calls it, and its own `may_build`."""
+
     def __init__(
         self,
-        backend: str,
-        cuda_graphs: bool,
+        target: Target,
         report: CompileReport,
-        may_build: MayBuild,
-        *,
-        notes_all: bool,
+        budget: Budget,
+        caller: CodeType | None = None,
+        may_build: MayBuild | None = None,
     ) -> None:
-        super().__init__(backend, cuda_graphs, report, notes_all=notes_all)
-        self.may_build = may_build  # type: ignore[method-assign, assignment]
-        self.has_raised = False  # Whether the user's code has been told of a call that failed.
-        self.uncompiled = False  # Whether tensor work has run as it is in this step.
+        self.recorder = Recorder(self, caller)
+        self.evaluator = Evaluator(self.recorder, target, may_build or budget.may_build)
+        self.report, self._budget, self._meter = report, budget, Meter(self.recorder)
         self.rehearses = False  # Whether backward passes are to leave gradients alone.
+        self.handover: Handover | None = None
+        self._lock = threading.RLock()  # Another thread may read a placeholder.
+        self._has_raised = False  # Whether the user's code has been told of a call that failed.
         self._marks = [0, 0]  # The serials of the last two sweeps or backward passes.
-        self._obstacles = self._fruitless = self._rest_steps = 0
+        self._resting: Account | None = None  # The account whose rest was on last.
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         """No placeholder outlives the block: outside it, a custom Function could not see one."""
         try:
-            with recording(self, brief=self.notes_all):
-                yield
-        except BaseException:
-            with suppress(Exception):
-                self._finish(compiles=False)
-            raise
-        self._finish(compiles=True)
+            with nullcontext() if self.recorder.caller else deferrable_handlers():
+                try:
+                    with recording(self.recorder):
+                        yield
+                except BaseException:
+                    with suppress(Exception):
+                        self._finish(compiles=False)
+                    raise
+                self._finish(compiles=True)
+        finally:
+            self._pause_rest()
+            # The rest is then freed at once, and not by the garbage collector.
+            self.recorder.close()
+            self.evaluator.last = None
 
     def _finish(self, compiles: bool) -> None:
-        if not (live := self.live()):
-            return
+        recorder, has_raised = self.recorder, self._has_raised
         try:
-            with self.lock, eagerly():
-                settle(self, live, compiles=compiles, last=True)
+            if compiles and recorder.risky:
+                ahead = reach(
+                    [handle.slot for handle in recorder.placeholders.live()], never, set()
+                )
+                self._guarded(self.evaluator.compute, [s for s in recorder.risky if s not in ahead])
+            self.handover = self._guarded(realise_results, self.evaluator, compiles)
         except Exception:
-            self._settle_the_sound(self.live())
-            if not self.has_raised:
+            self._realise_the_sound(recorder.placeholders.live())
+            if not has_raised:
                 raise
-        finally:
-            self.last_run = None
+        if self.evaluator.step.has_computed and not recorder.caller:
+            self._close_step(trains=False)
 
-    def _settle_the_sound(self, handles: Sequence[Handle]) -> None:
-        """What depends on a failed call stays a placeholder, and raises again if it is read."""
-        for handle in handles:
+    @holding_signals
+    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        """`work(*args)`, on real tensors."""
+        before = scope.eager
+        with self._lock:
             try:
-                with self.lock, eagerly():
-                    settle(self, [handle], compiles=False, last=False)
+                scope.eager = before + 1
+                if self.recorder.resting:
+                    may_change()
+                if not transforms_active():
+                    return work(*args)
+                # Each new tensor would be a wrapper of `torch.func`'s, which dies with it.
+                with isolated():
+                    return work(*args)
             except Exception:
-                if handle.memory is not None and handle.memory.home is not None and not handle.path:
-                    expose(handle, handle.memory.home)
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        # Under a transform of `torch.func`, each new tensor would be a wrapper that dies with it.
-        with self.lock, eagerly(), isolated() if transforms_active() else nullcontext():
-            try:
-                yield
-            except Exception:
-                self.has_raised = True
+                self._has_raised = True
+                self.recorder.hasten_sweep()
                 raise
-
-    def value(self, handle: Handle) -> Tensor:
-        slot = handle.slot
-        self.real_calls += 1
-        for nesting in self.nestings:
-            if not nesting.exact and nesting.holds(slot):
-                nesting.broken = Untraceable("reads data inside the function of an operator")
-        if handle.memory is not None and (handle.memory.source is not None or handle.memory.origin):
-            # A view of a real tensor shows what that holds now.
-            tensor = handle()
-            assert tensor is not None
-            slot = self.slots([tensor])[0]
-        if slot.data is None:
-            with self._computing():
-                if not self.nestings:
-                    expose_leaves(self)
-                self.compute([slot])
-        assert slot.data is not None
-        return slot.data
-
-    def settle(self, handles: Sequence[Handle]) -> None:
-        self.real_calls += 1
-        with self._computing():
-            settle(self, handles, compiles=True, last=False)
-
-    def backward(
-        self,
-        roots: Sequence[Tensor],
-        run: Callable[..., None],
-        keep: bool,
-        inputs: Sequence[Tensor] | None,
-    ) -> None:
-        self.real_calls += 1
-        if self.nestings:
-            self.obstruct(Untraceable("calls backward() inside the function of an operator"))
-        with self._computing():
-            expose_leaves(self)
-            waiting = [x for x in roots if id(x) in HANDLES]
-            make_real(
-                x
-                for x, s in zip(waiting, self.slots(waiting), strict=True)
-                if not s.layout.requires_grad
-            )
-            waiting = [x for x in roots if id(x) in HANDLES]
-            slots = self.slots(waiting)
-            spent = spent_by(slots, inputs)
-            if any(map(is_spent, spent)):
-                raise second_backward()
-            loss = (
-                slots[0] if len(roots) == len(slots) == 1 and slots[0].layout.numel == 1 else None
-            )
-            if loss is not None and self.is_given(loss):
-                # It was read first. Next time, that read can compute the gradients too.
-                _expect_backward([loss])
-            self.compute(slots, loss, trains=True)
-            for term in _terms(spent) if len(self.programs_run) > 1 else ():
-                _expect_backward(term)
-            tensors = dict(zip(map(id, waiting), (slot.tensor for slot in slots), strict=True))
-            self.last_run = None
-            try:
-                if not self.rehearses:
-                    run([tensors.get(id(root), root) for root in roots])
             finally:
-                self.inputs.may_change()
-                self.era = self.era if keep else next_serial()
-            for slot in () if keep else spent:
-                slot.spent, slot.tensor = True, None
-            self._end_step()
+                scope.eager = before
 
-    def _end_step(self) -> None:
-        self.copy_limit = max(self.copy_limit, 4 * self.inputs.bytes)
-        self.put_off_sweep()
-        done = [h for h in self.live() if _is_done(h)]
-        if done:
-            settle(self, done, compiles=False, last=False)
-        self._settle_survivors()
-        report, obstacles = self.report, self.report.obstacles.total()
-        compiled = bool(self.programs_run) and not self.eager_weight
-        report.steps += 1
-        if compiled and obstacles == self._obstacles:
-            report.compiled += 1
-        elif obstacles == self._obstacles:
-            report.warming += bool(self.eager_weight)
-            report.small += not self.eager_weight
-        self._fruitless = 0 if self.programs_run and not self.uncompiled else self._fruitless + 1
-        if self._fruitless >= _PATIENCE and not self.notes_all:
-            self._rest_steps = min(
-                4 * self._fruitless * self._fruitless // _PATIENCE, _LONGEST_REST
+    # What the recorder asks of its host.
+
+    def compute(self, slot: Slot) -> None:
+        if not self.recorder.nestings:
+            self._guarded(realise_leaves, self.recorder)
+        self._guarded(self.evaluator.compute, [slot])
+
+    def realise(self, handles: Sequence[Handle], whole: bool = False) -> None:
+        self._guarded(realise, self.evaluator, handles, whole)
+
+    def step_aside(self) -> None:
+        self._realise_the_sound(self.recorder.placeholders.live())
+        self.recorder.restart()
+        self.recorder.let_through()
+
+    def obstruct(self, reason: Untraceable, uncompiled: bool) -> None:
+        self.report.add(reason, uncompiled, self.evaluator.step)
+
+    def backward(self, roots: Sequence[Tensor], request: BackwardPass) -> None:
+        if self.recorder.nestings:
+            self.recorder.obstruct(
+                Untraceable("calls backward() inside the function of an operator")
             )
-            self.resting = self._rest_steps * _CALLS_IN_A_LONG_STEP
-            if obstacles == self._obstacles and self.eager_weight:
-                report.add(_never_repeats(), False)
-        self._obstacles, self.eager_weight, self.uncompiled = report.obstacles.total(), 0, False
-        if self.programs_run and not self.notes_all:
-            report.programs = [(each.step.program, sizes) for each, sizes in self.programs_run]
-            self.programs_run = []
-
-    def obstruct(self, reason: Untraceable, *, uncompiled: bool = True, cuts: bool = True) -> None:
-        super().obstruct(reason, uncompiled=uncompiled)
-        self.uncompiled |= (uncompiled and cuts) or reason.what.startswith("differentiates")
-
-    def rest(self, ends_step: bool) -> None:
-        self.resting -= 1
-        if ends_step:
-            self.report.steps += 1
-            self._rest_steps -= 1
-            self.resting = self.resting if self._rest_steps > 0 else 0
-        if not self.resting:
-            self.inputs.may_change()
-
-    def _settle_survivors(self) -> None:
-        """What the user's code has kept for two steps would otherwise keep its inputs for ever."""
-        old = [handle for handle in self.live() if handle.slot.serial < self._marks[0]]
-        self._marks = [self._marks[1], next_serial()]
-        self._settle_the_sound(old)
-        self.inputs.prune()
+        step = self.evaluator.step
+        passed = self._guarded(backward, self.evaluator, roots, request, self.rehearses)
+        for earlier in {each.step for each in passed} - {step}:
+            self.report.merge(earlier, step)
+        self.recorder.end_step()
+        self.tidy([handle for handle in self.recorder.placeholders.live() if _is_done(handle)])
+        self.recorder.restart()
+        if not self.recorder.caller:
+            self._close_step(trains=True)
+            self._resting = None
 
     def sweep(self) -> None:
-        self._settle_the_sound(
-            [h for h in self.live() if not h.slot.layout.requires_grad and _is_plain(h)]
-        )
-        self._settle_survivors()
-        if not self.notes_all:
-            self.programs_run = self.programs_run[-1:]
+        step = self.evaluator.step
+        step.gain -= self._meter.read(self.recorder)
+        if not self._gives_up(step):
+            live = self.recorder.placeholders.live()
+            self.tidy([h for h in live if not h.slot.layout.requires_grad and _is_plain(h)])
+            del step.programs[: -1 if not self.recorder.caller else 0]
 
-    def has_gained(self) -> bool:
-        return bool(self.programs_run) and self.report.refusal is None
+    def open_step(self) -> None:
+        recorder, step = self.recorder, self.evaluator.step
+        if tool := observer():
+            self.obstruct(Untraceable(f"runs under {tool}", "Turn that off to compile."), True)
+            return self._rest(None, _OBSERVED_CALLS)
+        if recorder.caller:
+            return None
+        account = self._budget.accounts.get(site := call_site())
+        if self._resting and self._resting.rest and not (account and account.is_gaining()):
+            return self._rest(self._resting, self._resting.rest)
+        if account is None and step.account is not None:
+            # This may be the first line of another loop. If so, it will come again.
+            self._budget.new_account(site)
+            step.gain -= self._meter.read(recorder)
+            self._gives_up(step)
+            return None
+        if step.account is not None and step.has_computed:
+            self._close_step(trains=False)
+        account = self.evaluator.step.account = account or self._budget.new_account(site)
+        return self._rest(account, account.rest) if account.rest else None
 
+    def end_rest(self, at_backward: bool) -> None:
+        self._pause_rest()
+        self.recorder.restart()
+        self.recorder.let_through()
+        if at_backward and not self.recorder.caller:
+            self._close_step(trains=True)
+            self._resting = None
 
-def for_a_block(report: CompileReport, backend: str, cuda_graphs: bool) -> Compiler:
-    built: deque[Usage] = deque(maxlen=64)
+    # The course of a step.
 
-    def has_repeated(structure: Structure, usage: Usage, trains: bool) -> bool:
-        """Where programs have been built and then hardly used, it takes more repeats."""
-        wasted = sum(each.runs < 8 for each in built)
-        if usage.runs < (2 if trains else 3) << wasted // 8:
+    def _rest(self, account: Account | None, calls: int) -> None:
+        self._resting, self.recorder.resting = account, calls
+        self.evaluator.step.has_rested = True
+
+    def _pause_rest(self) -> None:
+        if self._resting is not None and self.evaluator.step.has_rested:
+            self._resting.rest = min(self._resting.rest, self.recorder.resting)
+        self.recorder.resting = 0
+
+    def _gives_up(self, step: Step) -> bool:
+        """Start a rest in mid-step if this one step has already lost too much."""
+        if step.account is None or -step.gain < step.account.overdraft():
             return False
-        built.append(usage)
+        step.account.balance, step.gain = step.gain, 0.0
+        step.account.start_rest()
+        self._rest(step.account, step.account.rest)
         return True
 
-    return Compiler(backend, cuda_graphs, report, has_repeated, notes_all=False)
+    def _gain(self) -> float:
+        """What the step has gained so far, net of the cost of noting it."""
+        self.evaluator.step.gain -= self._meter.read(self.recorder)
+        return self.evaluator.step.gain
 
+    def close_call(self, account: Account | None) -> Account:
+        """Add this call of a compiled function to its account. Any program counts as a gain."""
+        account, step = account or Account(), self.evaluator.step
+        account.calls_in_a_step = max(self.recorder.noted, 1)
+        has_gained = step.programs and self.report.refusal is None
+        account.add(1.0 if has_gained else min(self._gain(), -1.0), 0.0)
+        return account
 
-def _expect_backward(losses: Sequence[Slot]) -> None:
-    """`losses` are one value of several runs of a structure."""
-    loss = losses[0]
-    usage = usage_of(loss.structure)  # type: ignore[arg-type]
-    if usage.loss is None:
-        usage.wanted.clear()
-    usage.went_back(loss.position, len(losses))
+    def _close_step(self, trains: bool) -> None:
+        step, gain = self.evaluator.step, self._gain()
+        if step.account is not None and not step.has_rested:
+            step.account.add(gain, step.promise)
+        self._budget.earn(max(gain, 0.0) + step.promise / 10)
+        self.report.count(step, trains)
+        self.evaluator.step = Step()
 
+    def tidy(self, handles: list[Handle]) -> None:
+        """Turn `handles` real, and so is what the user's code has kept for two steps.
 
-def _terms(history: Iterable[Slot]) -> list[list[Slot]]:
-    """The numbers that were read apart, each the only way back into its program."""
-    entries: dict[Structure | None, set[Slot]] = defaultdict(set)
-    for slot in history:
-        for arg in slot.args:
-            if arg.structure is not slot.structure and arg.op and arg.tensor is not None:
-                entries[arg.structure].add(arg)
-    return [
-        [*slots]
-        for slots in entries.values()
-        if len({slot.position for slot in slots}) == 1 and all(s.layout.numel == 1 for s in slots)
-    ]
+        It would otherwise keep the inputs of those steps alive for ever.
+        """
+        live = self.recorder.placeholders.live()
+        handles += [handle for handle in live if handle.slot.serial < self._marks[0]]
+        self._marks = [self._marks[1], next_serial()]
+        if handles:
+            self._realise_the_sound(handles)
+        self.recorder.inputs.prune()
+
+    def _realise_the_sound(self, handles: Sequence[Handle]) -> None:
+        """What depends on a failed call stays a placeholder, and raises again if it is read."""
+        with suppress(Exception):
+            return self.realise(handles)
+        for handle in handles:
+            while handle.owner is self.recorder:
+                with suppress(Exception):
+                    self.realise([handle])
+                    break
+                # Eager mode would have raised before it wrote to this buffer.
+                if (memory := handle.memory) is None or memory.home is None or handle.path:
+                    break
+                if (earlier := before_last_write(memory.root)) is None or earlier.op is None:
+                    expose(handle, memory.home)
+                else:
+                    memory.root = earlier
+                    repoint(handle, earlier)
+        return None
 
 
 def _is_plain(handle: Handle) -> bool:
@@ -262,21 +264,10 @@ def _is_plain(handle: Handle) -> bool:
 
 
 def _is_done(handle: Handle) -> bool:
-    """Whether it can turn real with no more computing, and with no history."""
-    return (
-        handle.slot.data is not None
-        and handle.slot.op is not None
-        and _is_plain(handle)
-        and (
-            handle.memory is None
-            or (
-                handle.memory.source is None
-                and (len(handle.memory.handles) == 1 or handle.memory.root.data is not None)
-            )
-        )
-    )
-
-
-def _never_repeats() -> Untraceable:
-    cure = "Steps that make the same calls share a program, whatever their sizes and floats."
-    return Untraceable("makes other calls at each step", cure)
+    """Whether it has no history, and can turn real with no more computing."""
+    slot, memory = handle.slot, handle.memory
+    if slot.data is None or slot.layout.requires_grad or not _is_plain(handle):
+        return False
+    if memory is None:
+        return True
+    return memory.source is None and (len(memory.handles) == 1 or memory.root.data is not None)

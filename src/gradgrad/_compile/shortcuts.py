@@ -4,20 +4,24 @@ The proof has three parts. All state that the function can reach is of kinds tha
 That state was the same after the call as before. And all of its tensor work was one program.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradgrad._autodiff.registry import TWINS, registry_version
-from gradgrad._compile.running import CompiledStage, Run
-from gradgrad._compile.session import Compiler
+from gradgrad._compile.programs import Built
+from gradgrad._compile.realising import Handover
+from gradgrad._compile.relatives import Relatives
+from gradgrad._compile.running import Run
+from gradgrad._compile.session import Session
 from gradgrad._effects.state import Reach
 from gradgrad._record.mode import is_built_in
 from gradgrad._record.ops import is_one_tensor, settings
+from gradgrad._record.snapshots import Snapshot
 from gradgrad._record.templates import Constant, Parts, filled
-from gradgrad._torch.tracing import set_grad_enabled, signatures, versions
+from gradgrad._torch.tracing import alike_test, signatures
 
 
 def _key(parts: Parts) -> tuple[Any, ...]:
@@ -39,10 +43,11 @@ class Attempt:
         if self.state.unknown is None:
             self._key, self._signatures = _key(self._parts), signatures(self._tensors)
 
-    def shortcut(self, session: Compiler, result: Any) -> "Shortcut | None":
-        if self.state.unknown or session.real_calls or len(session.programs_run) != 1:
+    def shortcut(self, session: Session, result: Any) -> "Shortcut | None":
+        recorder, programs = session.recorder, session.evaluator.step.programs
+        if self.state.unknown or recorder.escapes or len(programs) != 1:
             return None
-        if session.last_exposure is None or not self.state.holds():
+        if (handover := session.handover) is None or not self.state.holds():
             return None
         after, tensors = Parts(self._arguments), self._tensors
         if _key(after) != self._key or signatures(tensors) != self._signatures:
@@ -53,88 +58,86 @@ class Attempt:
             or [*map(id, after.tensors)] != [*places][: len(after.tensors)]
         ):
             return None
-        recording, outputs, plan, related = session.last_exposure
-        returned = Parts([result])
-        exposed = {
-            id(h()): outputs.index(s) for h, s in plan.items() if s is h.slot and s in outputs
-        }
+        recording, outputs, returned = handover.recording, handover.outputs, Parts([result])
+        exposed = {id(h()): outputs.index(h.slot) for h in handover.plan if h.slot in outputs}
         # A trace takes its inputs for leaves with no hooks.
-        if related or returned.foreign or not all(plain for *_, plain in self._signatures):
+        if returned.foreign or not all(plain for *_, plain in self._signatures):
             return None
-        if not exposed.keys() >= set(map(id, returned.tensors)):
+        if len(exposed) < len(handover.plan) or not exposed.keys() >= set(
+            map(id, returned.tensors)
+        ):
             return None
-        program, sizes = session.programs_run[0]
-        constants: list[Any] = []
+        constants: list[Tensor] = []
         for slot in recording.inputs:
-            if id(slot.tensor) not in places:
-                if slot.op is not None or not any(slot.tensor is x for x in session.constants):
+            if slot.op is not None:
+                return None
+            if id(tensor := slot.snapshot.tensor) not in places:
+                if slot.layout.requires_grad or not any(tensor is x for x in recorder.constants):
                     return None
-                if slot.layout.requires_grad:
-                    return None
-                places[id(slot.tensor)] = len(tensors) + len(constants)
-                constants.append(slot.data)
-        inputs = [places[id(slot.tensor)] for slot in recording.inputs]
-        for position in program.lifted:
-            dtype, device = recording.structure.scalars[position]  # type: ignore[misc]
-            inputs.append(len(tensors) + len(constants))
-            constants.append(
-                torch.full((), recording.numbers[position], dtype=dtype, device=device)
-            )
+                places[id(tensor)] = len(tensors) + len(constants)
+                constants.append(slot.snapshot.contents())
+        inputs = [places[id(slot.snapshot.tensor)] for slot in recording.inputs]
         picks = [exposed[id(tensor)] for tensor in returned.tensors]
-        return Shortcut(
-            self, constants, inputs, program.step, sizes, recording.numbers, returned, picks
-        )
+        return Shortcut(self, handover, programs[0], constants, inputs, returned, picks)
 
 
 class Shortcut:
+    """Called with the arguments taken apart, it gives the result, or else `NotImplemented`."""
+
     def __init__(
         self,
         attempt: Attempt,
-        constants: list[Any],
+        handover: Handover,
+        program: tuple[Built, tuple[int, ...]],
+        constants: list[Tensor],
         inputs: list[int],
-        step: CompiledStage,
-        sizes: tuple[int, ...],
-        numbers: Sequence[Any],
         returned: Parts,
         picks: list[int],
     ) -> None:
-        self._key, self._signatures = attempt._key, attempt._signatures
-        self._holds, self._found = attempt.state.holds, attempt.state.tensors
+        (built, self._sizes), recording = program, handover.recording
+        self._key, self._holds, self._found = (
+            attempt._key,
+            attempt.state.holds,
+            attempt.state.tensors,
+        )
+        self._are_alike = alike_test(attempt._tensors)
         self._constants, self._inputs, self._picks = constants, inputs, picks
-        self._step, self._sizes, self._numbers = step, sizes, numbers
+        self._lifted = built.lifted_numbers(recording)
+        self._layouts = [slot.layout for slot in recording.inputs]
+        self._stage, self._numbers, self._family = built.stage, recording.numbers, handover.family
+        self._frees = handover.computation.run.frees  # type: ignore[union-attr]
         self._returned = (
             None if is_one_tensor(returned.template) else (returned.template, returned.numbers)
         )
 
     def __call__(self, parts: Parts) -> Any:
         tensors = parts.tensors + self._found
-        if _key(parts) != self._key or not self._holds() or signatures(tensors) != self._signatures:
-            return NotImplemented
-        if len(set(map(id, tensors))) < len(tensors):
+        if _key(parts) != self._key or not self._holds() or not self._are_alike(tensors):
             return NotImplemented
         tensors += self._constants
-        step, inputs = self._step, [tensors[place] for place in self._inputs]
-        if step.attached:
-            results = self._attached(inputs)
-        else:
-            grad = torch.is_grad_enabled()
-            try:
-                set_grad_enabled(False)
-                results = step.run(inputs, self._sizes)
-            finally:
-                set_grad_enabled(grad)
+        stage, data = self._stage, [tensors[place] for place in self._inputs]
+        run = Run(stage, (), self._sizes, self._numbers)
+        try:
+            results = run.execute(data + self._lifted)
+        except (RuntimeError, IndexError):
+            return NotImplemented  # Bad data. The function itself may catch the error.
+        if stage.attached:
+            self._attach(run, data, results)
         if self._returned is None:
             return results[self._picks[0]]
         template, numbers = self._returned
         return filled(template, [results[pick] for pick in self._picks], numbers)[0]
 
-    def _attached(self, inputs: list[Tensor]) -> list[Tensor]:
-        step = self._step
-        sources = [inputs[index] for index in step.sources]
-        if step.fused is None or len(step.attached) > 1:
-            # The backward pass computes the outputs again, from what the inputs held now.
-            copies = [x.detach().clone() for x in inputs]
-            return Run(step, copies, sources, self._sizes, self._numbers).attach()
-        run = Run(step, inputs, sources, self._sizes, self._numbers, [])
-        run.borrowed = versions(inputs)
-        return run.attach()
+    def _attach(self, run: Run, data: list[Tensor], results: list[Tensor]) -> None:
+        stage = self._stage
+        # Unless its gradients are there already, the backward pass needs these very inputs.
+        borrows = repeat(stage.fused is not None and len(stage.attached) == 1)
+        run.inputs = [*map(Snapshot, data, self._layouts, borrows), *self._lifted]
+        run.frees = self._frees
+        run.attach(results, [data[index] for index in stage.sources])
+        if self._family is not None:
+            relatives = Relatives(self._family, run.inputs, self._numbers)
+            real: dict[int, Tensor] = {}
+            for member, place in enumerate(stage.attached):
+                real[member] = results[place] = relatives.add_result(member, results[place], real)
+                relatives.follow(member, real[member])

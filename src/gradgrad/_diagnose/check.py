@@ -25,7 +25,7 @@ from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._ir.location import Location
-from gradgrad._record.mode import settle_all
+from gradgrad._record.mode import realise_all
 
 _NOT_COMPARED = "The gradient was not compared with finite differences"
 
@@ -44,7 +44,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             f"check needs the function that computes the loss, and got {type(fn).__name__}. "
             "Write `gg.check(loss, x)`, not `gg.check(loss(x))`."
         )
-    settle_all()  # A tensor that is yet to be computed has no memory to save and put back.
+    realise_all()  # A tensor that is yet to be computed has no memory to save and put back.
     return _examine(Subject(fn, args, kwargs))
 
 

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradgrad._ir.location import is_user_file, running_frames
@@ -15,8 +16,31 @@ from gradgrad._torch.dispatch import operands
 
 Operand = TypeVar("Operand")
 
+
+def spellings(names: str) -> list[Any]:
+    """Each function and method of PyTorch's that goes by one of these names."""
+    owners = (torch, Tensor, F)
+    return [getattr(owner, n) for n in names.split() for owner in owners if hasattr(owner, n)]
+
+
 BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
 DIFFERENTIATES = BACKWARD | {torch.autograd.grad}
+
+_ATTRIBUTES = """shape dtype device ndim layout requires_grad itemsize nbytes names is_cpu is_cuda
+is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
+_METHODS = """dim ndimension size numel nelement element_size get_device is_floating_point
+is_complex is_signed is_contiguous is_same_size is_inference has_names result_type __len__"""
+# These read neither a tensor's data nor its history.
+DESCRIBES = frozenset(
+    [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split() if hasattr(Tensor, name)]
+    + [*spellings(_METHODS), Tensor.__hash__]
+)
+_READERS = """item tolist equal allclose is_nonzero nonzero argwhere unique bincount __bool__
+__int__ __index__ __float__ __complex__"""
+# These need only values, and give nothing that has a history or shares memory.
+READS = frozenset(spellings(_READERS))
+# No gradient passes through these, though a result may have a history.
+SAMPLERS = frozenset(spellings("normal bernoulli multinomial poisson"))
 
 # These hand a tensor's data to Python, and no dispatch mode sees them. Each has words for an error.
 READS_DATA = {

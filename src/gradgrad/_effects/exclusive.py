@@ -10,6 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from gradgrad._effects.signals import SIGNALS, deferrable_handlers, replace_handler, signals_held
+
 _lock = threading.RLock()
 # Plain Python that holds no state of PyTorch's or LLVM's, and takes most of the time.
 _INTERRUPTIBLE = tuple(
@@ -34,7 +36,7 @@ def build_lock() -> AbstractContextManager[Any]:
 
 @contextmanager
 def exclusively() -> Iterator[None]:
-    with _lock, _holding_ctrl_c():
+    with deferrable_handlers(), signals_held(), _lock, _holding_ctrl_c():
         # Tracing makes many objects and drops few, so collecting would double its time.
         collecting = gc.isenabled()
         try:
@@ -48,8 +50,9 @@ def exclusively() -> Iterator[None]:
 @contextmanager
 def _holding_ctrl_c() -> Iterator[None]:
     """An exception in a callback from C++, or in `__del__`, is lost or ends the process."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    handler = signal.default_int_handler
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or SIGNALS.getsignal(signal.SIGINT) is not handler:
         yield
         return
     held: list[Any] = []
@@ -63,9 +66,9 @@ def _holding_ctrl_c() -> Iterator[None]:
             held.append(number)
 
     try:
-        signal.signal(signal.SIGINT, hold)
+        replace_handler(signal.SIGINT, hold)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        replace_handler(signal.SIGINT, handler)
         if held:
             handler(held[0], None)

@@ -11,10 +11,12 @@ from gradgrad._effects.watchers import DispatchWatcher
 from gradgrad._torch.dispatch import kernel_name, memory_id, operands
 from gradgrad._torch.schemas import schema, schema_arguments
 
-_WRITING_DUNDERS = {
-    *("__set__", "__setitem__"),
-    *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),
-}
+_AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_WRITING_DUNDERS = {"__set__", "__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
+# These update running statistics, or renormalise a table, on the side.
+_WRITE_ON_THE_SIDE = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+# After one of these, other code can write to the tensor with no torch call.
+_LEND_MEMORY = ("numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__setstate__")
 # Most kernels of batch norm update these in training, although their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 _TRAINING_FLAGS = ("training", "use_input_stats")
@@ -24,6 +26,11 @@ _ONLY_READ_STATISTICS = ("_backward", "_functional", "_no_training", "_no_update
 def is_in_place(name: str) -> bool:
     """Whether the torch function of this name writes to its first argument."""
     return name in _WRITING_DUNDERS or (name.endswith("_") and not name.endswith("__"))
+
+
+def may_write(name: str) -> bool:
+    """Whether the torch function of this name can lead to a change in any of its arguments."""
+    return is_in_place(name) or name.endswith(_WRITE_ON_THE_SIDE) or name in _LEND_MEMORY
 
 
 @cache

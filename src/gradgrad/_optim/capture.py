@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from gradgrad._autodiff.scope import one_call
+from gradgrad._compile.budget import Budget
 from gradgrad._compile.eager import obstacle_to_recording
+from gradgrad._compile.programs import Target
 from gradgrad._compile.report import CompileReport
-from gradgrad._compile.session import Compiler
+from gradgrad._compile.session import Session
 from gradgrad._optim.calls import Losses, OneCall, called
 from gradgrad._record import ops
+from gradgrad._record.derivatives import BackwardPass
 from gradgrad._record.mode import recording_mode
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.placeholders import Handle
-from gradgrad._record.recording import Recording, Slot, Structure, never, reach
-from gradgrad._record.session import CannotWait
+from gradgrad._record.recording import Slot, Structure, cut, never, reach
 from gradgrad._record.templates import Parts
 from gradgrad._torch.interception import without_function_modes, without_innermost_mode
 from gradgrad._torch.pytree import tensors_in
@@ -47,7 +50,9 @@ def capture(function: Callable[[], Any]) -> tuple[OneCall, CallRecording | None]
     """
     if obstacle_to_recording() is not None:
         return called(function), None
-    session = _Keeper("auto", False, CompileReport(), lambda *_: False, notes_all=True)
+    session = _Keeper(
+        Target("auto", False), CompileReport(), Budget(), capture.__code__, lambda *_: False
+    )
     losses = Losses()
     with losses, one_call(), session.entered():
         returned = function()
@@ -56,17 +61,17 @@ def capture(function: Callable[[], Any]) -> tuple[OneCall, CallRecording | None]
     call = OneCall(returned, losses.found)
     if losses.are_seeded or len(session.ends) != len(call.results):
         return call, None
-    recording = Recording(session.joined())
+    recording = cut(session.joined())
     return call, CallRecording(
         recording.structure,
         recording.numbers,
         tuple(recording.positions[slot] for slot in session.ends),
-        [slot.data for slot in recording.inputs],  # type: ignore[misc]
-        [slot.tensor for slot in recording.inputs],
+        [slot.snapshot.contents() for slot in recording.inputs],
+        [slot.snapshot.tensor for slot in recording.inputs],
     )
 
 
-class _Keeper(Compiler):
+class _Keeper(Session):
     """Keeps the calls behind the results, even if a log makes their placeholders turn real."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -77,20 +82,19 @@ class _Keeper(Compiler):
     def end_on(self, results: Sequence[Tensor]) -> None:
         """A result may be real, or an input. A copy of it is always a call."""
         with suppress(CannotWait), outside_blocks(), torch.enable_grad():
-            self.ends += self.slots([self.note(Tensor.clone, Parts((x, {}))) for x in results])
+            copies = [self.recorder.note(Tensor.clone, Parts((x, {}))) for x in results]
+            self.ends += self.recorder.slots(copies)
 
-    def backward(self, roots: Sequence[Tensor], run: Any, keep: bool, inputs: Any) -> None:
+    def backward(self, roots: Sequence[Tensor], request: BackwardPass) -> None:
         self.end_on(roots)
-        super().backward(roots, run, True, inputs)
+        super().backward(roots, request._replace(keeps=True))
 
-    def sweep(self) -> None:
+    def tidy(self, handles: list[Handle]) -> None:
         """One call ends soon enough, so nothing is computed early to free its inputs."""
 
-    _end_step = sweep
-
-    def settle(self, handles: Sequence[Handle]) -> None:
-        waiting = [(handle, handle(), handle.slot) for handle in self.live()]
-        super().settle(handles)
+    def realise(self, handles: Sequence[Handle], whole: bool = False) -> None:
+        waiting = [(handle, handle(), handle.slot) for handle in self.recorder.placeholders.live()]
+        super().realise(handles, whole)
         with without_function_modes():
             for handle, tensor, slot in waiting:
                 if handle.owner is None and tensor is not None and slot.op is not None:
@@ -101,8 +105,8 @@ class _Keeper(Compiler):
         while True:
             calls, count = reach(self.ends, never, set()), 0
             for slot in {arg for call in calls for arg in call.args if arg.op is None}:
-                tensor, then, origin = self._origins.get(id(slot.tensor), (None, -1, slot))
-                if tensor is not None and then == slot.version and slot.history is not None:
+                tensor, then, origin = self._origins.get(id(slot.snapshot.tensor), (None, -1, slot))
+                if tensor is not None and then == slot.snapshot.version and slot.snapshot.node:
                     template, forms = tuple(Parts((tensor, {})).template), (origin.layout.form,)
                     slot.op = ops.function(Tensor.clone, ops.settings(), template, forms, None)
                     slot.args, count = [origin], count + 1

@@ -1,10 +1,12 @@
-"""What the calling code is about to do with an attribute that it reads."""
+"""What the calling code is about to do: with an attribute that it reads, or with an error."""
 
 import dis
 import inspect
 from functools import lru_cache
 from itertools import dropwhile, islice
 from types import CodeType
+
+from gradgrad._ir.location import running_frames
 
 
 def only_tests_for_none(attribute: str) -> bool:
@@ -24,3 +26,19 @@ def _is_such_a_test(code: CodeType, offset: int, attribute: str) -> bool:
         case [("LOAD_ATTR", name), (jump, _), *_]:
             return name == attribute and jump.endswith(("_IF_NONE", "_IF_NOT_NONE"))
     return False
+
+
+def may_be_caught(outermost: CodeType) -> bool:
+    """Whether an error raised here would meet a `try` or a `with` before it left `outermost`."""
+    for frame in running_frames():
+        if frame.f_code is outermost:
+            return False
+        is_ours = frame.f_globals.get("__name__", "").startswith("gradgrad.")
+        if not is_ours and any(frame.f_lasti in span for span in _guarded_spans(frame.f_code)):
+            return True
+    return True
+
+
+@lru_cache(1024)
+def _guarded_spans(code: CodeType) -> list[range]:
+    return [range(each.start, each.end) for each in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]

@@ -2,60 +2,77 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradgrad._effects.signals import holding_signals
 from gradgrad._effects.walk import nodes_below
+from gradgrad._ir.location import user_location
 from gradgrad._record import ops
-from gradgrad._record.inputs import source_of
-from gradgrad._record.outcomes import outcome_of_last
+from gradgrad._record.cursor import Answer
+from gradgrad._record.outcomes import CannotWait, outcome_of_last
 from gradgrad._record.placeholders import HANDLES, make_real, value_of
-from gradgrad._record.recording import Slot, by_serial, is_spent, never, reach
-from gradgrad._record.session import CannotWait, Session
+from gradgrad._record.recorder import Recorder
+from gradgrad._record.recording import Recording, Slot, by_serial, cut, is_spent, never, reach
 from gradgrad._record.templates import Parts
-from gradgrad._record.variants import Outcome
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.pytree import map_tensors
-from gradgrad._torch.tracing import has_hooks, version
+from gradgrad._torch.tracing import has_hooks
 from gradgrad._trace.refusal import Untraceable
 
 HISTORY = "differentiates through tensors that were computed outside the recording"
 
 
-def grad(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def grad(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     outputs, inputs = args
     # A recording may run twice, and another derivative may follow.
     parts = Parts((outputs, inputs, {**kwargs, "retain_graph": True}))
     if parts.foreign or isinstance(inputs, dict):
         raise CannotWait(Untraceable("differentiates by a gradient edge", "Pass the tensor."))
-    return note_derivative(session, func, parts, inputs)
+    return note_derivative(recorder, func, parts, inputs)
 
 
+@holding_signals
 def note_derivative(
-    session: Session,
+    recorder: Recorder,
     func: Any,
     parts: Parts,
     targets: Sequence[Tensor],
     scalars: tuple[Any, ...] | None = None,
 ) -> Any:
     """Note a call that follows the history of its arguments back to `targets`."""
-    slots = session.slots(parts.tensors)
-    inside = _between(session.slots(targets), slots)
+    slots = recorder.slots(parts.tensors)
+    places = {id(x): slot for x, slot in zip(parts.tensors, slots, strict=True)}
+    ends = [places.get(id(x)) or recorder.slots([x])[0] for x in targets]
     forms = tuple([slot.layout.form for slot in slots])
     op = ops.function(func, ops.settings(), tuple(parts.template), forms, scalars)
-    call = Slot(op, slots, parts.numbers, None)
-    call.inside = inside
-    outcome = outcome_of_last([*reach([call], lambda slot: slot is not call, set())])
-    if not isinstance(outcome, Outcome):
-        raise CannotWait(outcome)
+    call = recorder.append(op, slots, parts.numbers, None)
+    call.where = call.where or user_location()
+
+    def work_out() -> Answer:
+        call.inside, real = _between(ends, slots)
+        if any(map(is_spent, call.inside)):
+            raise CannotWait(Untraceable("differentiates a graph that a backward pass has freed"))
+        recording = cut(reach([call], lambda slot: slot is not call, set()))
+        return [call.inside, real, recording.calls, recording.inputs], recording.structure
+
+    cursor = recorder.cursor
+    is_on_the_trail = not any(slot.layout.requires_grad for slot in cursor.carried)
+    found, whole = cursor.recall(None, ends, work_out) if is_on_the_trail else work_out()
+    call.inside, real, calls, inputs = found
+    _check_inputs(recorder, ends, real, inputs)
+    outcome = outcome_of_last(whole, Recording(calls, inputs, whole).numbers)
     if outcome.written:
         raise CannotWait(Untraceable("writes to a tensor while it takes a derivative"))
-    return session.results(op, parts.tensors, slots, parts.numbers, outcome, inside=inside)
+    return recorder.results(op, parts.tensors, slots, parts.numbers, outcome, call=call)
 
 
-def _between(targets: Sequence[Slot], ends: Sequence[Slot]) -> list[Slot]:
-    """The calls that lead from `targets` to `ends`, along values that require grad."""
+def _between(targets: Sequence[Slot], ends: Sequence[Slot]) -> tuple[list[Slot], list[Slot]]:
+    """The calls that lead from `targets` to `ends`, and the real tensors that `ends` lead back to.
+
+    Only values that require grad are followed.
+    """
     # A real target has a history from before its slot was made, and other slots may too.
     first = min([0 if target.op is None else target.serial for target in targets])
     found: set[Slot] = set()
@@ -69,29 +86,36 @@ def _between(targets: Sequence[Slot], ends: Sequence[Slot]) -> list[Slot]:
                 real.append(slot)
             elif slot.serial > first:
                 pending += slot.args
-    _check_real(targets, real)
     reached, inside = set(targets), []
     for slot in sorted(found, key=by_serial):
         if not reached.isdisjoint(slot.args):
             reached.add(slot)
             inside.append(slot)
-    if any(map(is_spent, inside)):
-        raise CannotWait(Untraceable("differentiates a graph that a backward pass has freed"))
-    return inside
+    return inside, real
 
 
-def _check_real(targets: Sequence[Slot], real: Sequence[Slot]) -> None:
-    """A trace takes each real tensor for a leaf, with no hooks, that is what it was."""
+def _check_inputs(
+    recorder: Recorder, targets: Sequence[Slot], real: Sequence[Slot], inputs: Sequence[Slot]
+) -> None:
+    """A trace takes each real tensor for a leaf with no hooks, which holds what was read."""
     with without_function_modes():
-        if any(version(slot.tensor) != slot.version for slot in real):
+        changed = [s for s in inputs if s.op is None and not s.snapshot.holds()]
+        if any(slot.snapshot.is_stale() for slot in (changed and real)):
             raise CannotWait(Untraceable("differentiates after a tensor has changed in place"))
-        tensors = [slot.tensor for slot in targets if slot.op is None]
+        if any(slot.snapshot.is_overwritten() for slot in changed) or (
+            recorder.lent and recorder.has_lent_out_a_write()
+        ):
+            raise CannotWait(hidden_write())
+        tensors = [slot.snapshot.tensor for slot in targets if slot.op is None]
         if any(has_hooks(x) or x.retains_grad for x in tensors):
             raise CannotWait(Untraceable("differentiates by a tensor that has hooks"))
-        ids = set(map(id, tensors))
-        if any(id(slot.tensor) in ids and slot not in targets for slot in real):
-            raise CannotWait(Untraceable("differentiates by a tensor that has changed in place"))
-        roots = [node for slot in real if (node := source_of(slot).grad_fn) is not None]
+        ids, roots = set(map(id, tensors)), []
+        for slot in real:
+            if id(slot.snapshot.tensor) in ids and slot not in targets:
+                cure = "Change it before the forward pass."
+                raise CannotWait(Untraceable("differentiates by a tensor that has changed", cure))
+            if slot.snapshot.node is not None:
+                roots.append(slot.snapshot.node)
         if not roots or not tensors:
             return
         nodes = {x.grad_fn for x in tensors}
@@ -101,21 +125,37 @@ def _check_real(targets: Sequence[Slot], real: Sequence[Slot]) -> None:
                 raise CannotWait(Untraceable(HISTORY, cure))
 
 
-def backward(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    roots = Parts(args[:1]).tensors
-    inputs = Parts([kwargs.get("inputs")]).tensors
-    if kwargs.get("create_graph") or any(id(x) in HANDLES for x in inputs):
-        make_real(Parts((args, kwargs)).tensors)
-    seeds = map_tensors(
-        lambda seed: value_of(seed).clone() if id(seed) in HANDLES else seed, kwargs
-    )
+def hidden_write() -> Untraceable:
+    what = "differentiates after a write through .data or NumPy to a tensor that it has read"
+    return Untraceable(what, "Write after backward(), or to a copy.")
+
+
+class BackwardPass(NamedTuple):
+    """`run(tensors)` makes the user's pass, from real tensors in the places of its roots."""
+
+    run: Callable[[Sequence[Tensor]], None]
+    keeps: bool  # Whether it frees nothing.
+    inputs: Sequence[Tensor] | None  # If it goes only toward these.
+    is_plain: bool  # Whether it has no seed and no other option.
+
+
+def backward(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    roots = [args[0]] if func is Tensor.backward else Parts(args[:1]).tensors
+    is_plain = len(args) == 1 and all(x is None or x is False for x in kwargs.values())
+    inputs, options = None, kwargs
+    if not is_plain:
+        inputs = None if kwargs.get("inputs") is None else Parts([kwargs["inputs"]]).tensors
+        if kwargs.get("create_graph") or any(id(x) in HANDLES for x in inputs or ()):
+            make_real(Parts((args, kwargs)).tensors)
+        options = map_tensors(lambda x: value_of(x).clone() if id(x) in HANDLES else x, kwargs)
 
     def run(tensors: Sequence[Tensor]) -> None:
         rest = iter(tensors)
-        func(map_tensors(lambda root: next(rest), args[0]), *args[1:], **seeds)
+        func(map_tensors(lambda root: next(rest), args[0]), *args[1:], **options)
 
-    keep = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
-    session.backward(roots, run, keep, None if kwargs.get("inputs") is None else inputs)
+    keeps = bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+    recorder.escapes += 1
+    recorder.host.backward(roots, BackwardPass(run, keeps, inputs, is_plain))
 
 
 def spent_by(roots: Sequence[Slot], inputs: Sequence[Tensor] | None = None) -> set[Slot]:
@@ -130,7 +170,8 @@ def spent_by(roots: Sequence[Slot], inputs: Sequence[Tensor] | None = None) -> s
     calls = sorted(found, key=by_serial)
     if inputs is not None:
         ids = set(map(id, inputs))
-        ends = {arg for call in calls for arg in call.args if not arg.op and id(arg.tensor) in ids}
+        real = {arg for call in calls for arg in call.args if arg.op is None}
+        ends = {slot for slot in real if id(slot.snapshot.tensor) in ids}
         calls = sorted(_following(calls, ends, never) - ends, key=by_serial)
     return _following(calls, set(), _saves)
 

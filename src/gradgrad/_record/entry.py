@@ -1,8 +1,9 @@
-"""Putting a session to work: its mode, and the wrappers around what no mode sees."""
+"""Putting a recorder to work: its mode, and the wrappers around what no mode sees."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -14,28 +15,28 @@ from torch.autograd.profiler import record_function
 from gradgrad._autodiff.mode import higher_order_as
 from gradgrad._autodiff.patches import Patches, patched
 from gradgrad._autodiff.scope import eagerly, one_block
-from gradgrad._record import functions, operators, optimizers, scripts, subclasses
+from gradgrad._effects import signals
+from gradgrad._record import (
+    checkpoints,
+    functions,
+    methods,
+    observers,
+    operators,
+    optimizers,
+    scripts,
+    subclasses,
+)
 from gradgrad._record.mode import RecordingMode, recording_mode
-from gradgrad._record.session import Session
+from gradgrad._record.recorder import Recorder
 from gradgrad._torch import functions as machinery
 from gradgrad._torch import transforms
 from gradgrad._torch.nodes import CheckpointHooks
+from gradgrad._torch.observers import ANOMALY_SWITCH, STARTS, dynamo_switches
 from gradgrad._torch.optimizers import ADAM
 from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.scripts import SCRIPT_TYPES
 
-_always, _for_subclasses, _for_optimizers = Patches(), Patches(), Patches()
-
-
-def _wrap_checkpoint(original: Any) -> Any:
-    """A noted call saves nothing, so a checkpoint has nothing to drop or to compute again."""
-
-    def enter_or_exit(hooks: Any, *error: Any) -> Any:
-        if not error:
-            hooks.is_recorded = recording_mode() is not None
-        return None if getattr(hooks, "is_recorded", False) else original(hooks, *error)
-
-    return enter_or_exit
+_always, _for_subclasses, _for_loops = Patches(), Patches(), Patches()
 
 
 def _wrap_sharding(original: Any) -> Any:
@@ -43,8 +44,7 @@ def _wrap_sharding(original: Any) -> Any:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if (mode := recording_mode()) is not None:
-            mode.session.real_calls += 1
-            mode.session.inputs.may_change()
+            mode.recorder.let_through()
         with eagerly():
             return original(*args, **kwargs)
 
@@ -52,21 +52,33 @@ def _wrap_sharding(original: Any) -> Any:
 
 
 @cache
-def _patch_sharding(owner: type, name: str) -> None:
-    _always.add(owner, name, _wrap_sharding)
+def _patch_once(owner: Any, name: str, wrap: Any) -> None:
+    _always.add(owner, name, wrap)
 
 
-def _add_sharding() -> None:
+def _patch_what_is_imported() -> None:
     for hook in shard_hooks():
-        _patch_sharding(*hook)
+        _patch_once(*hook, _wrap_sharding)
+    for switch in dynamo_switches():
+        _patch_once(*switch, observers.wrap_dynamo_switch)
 
 
 def _catch_up() -> None:
-    """A script may import `fully_shard` inside the block. Its class of tensors gives that away."""
-    _add_sharding()
+    """A script may import `fully_shard` or Dynamo inside the block."""
+    _patch_what_is_imported()
     # Patches that are new stay in place until the outermost block ends.
     with one_block(), patched(), _always.applied():
         pass
+
+
+def _wrap_compile(original: Any) -> Any:
+    @wraps(original)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        _catch_up()
+        return compiled
+
+    return compile
 
 
 _always.add(Function, "apply", functions.wrap_apply)
@@ -78,34 +90,43 @@ for _kind in SCRIPT_TYPES:
     _always.add(_kind, "__call__", scripts.wrap_call)
 for _name, _place in transforms.PLACES.items():
     _always.add(*_place, getattr(operators, f"wrap_{_name}"))
-_always.add(CheckpointHooks, "__enter__", _wrap_checkpoint)
-_always.add(CheckpointHooks, "__exit__", _wrap_checkpoint)
+_always.add(CheckpointHooks, "__enter__", checkpoints.wrap_enter)
+_always.add(CheckpointHooks, "__exit__", checkpoints.wrap_exit)
+_always.add(*ANOMALY_SWITCH, observers.wrap_anomaly_switch)
+_always.add(torch, "compile", _wrap_compile)
 _always.add(nn.Parameter, "__new__", subclasses.needing_real_tensors)
 
 _for_subclasses.add(Tensor, "__new__", subclasses.wrap_constructor)
 _for_subclasses.add(Tensor, "_make_subclass", subclasses.needing_real_tensors)
 _for_subclasses.add(Tensor, "as_subclass", lambda original: subclasses.as_subclass)
 
-_for_optimizers.add(record_function, "__enter__", optimizers.wrap_label_enter)
-_for_optimizers.add(record_function, "__exit__", optimizers.wrap_label_exit)
-_for_optimizers.add(torch.optim.Optimizer, "zero_grad", optimizers.wrap_zero_grad)
-_for_optimizers.add(nn.Module, "zero_grad", optimizers.wrap_zero_grad)
-_for_optimizers.add(ADAM, "adam", optimizers.wrap_adam)
+_for_loops.add(record_function, "__enter__", optimizers.wrap_label_enter)
+_for_loops.add(record_function, "__exit__", optimizers.wrap_label_exit)
+_for_loops.add(torch.optim.Optimizer, "zero_grad", optimizers.wrap_zero_grad)
+_for_loops.add(nn.Module, "zero_grad", optimizers.wrap_zero_grad)
+_for_loops.add(ADAM, "adam", optimizers.wrap_adam)
+_for_loops.add(threading.Thread, "start", observers.wrap_thread_start)
+_for_loops.add(signals.SIGNALS, "signal", signals.wrap_signal)
+_for_loops.add(signals.SIGNALS, "getsignal", signals.wrap_getsignal)
+for _start in STARTS:
+    _for_loops.add(*_start, observers.wrap_start)
 
 
 @contextmanager
-def recording(session: Session, *, brief: bool) -> Iterator[None]:
-    """With `brief`, the block is one call, and is spared what only a training loop needs.
+def recording(recorder: Recorder) -> Iterator[None]:
+    """The block around one call of a function is spared the patches that only a loop needs.
 
-    A change to `Tensor` makes Python forget all that it has learnt about the class.
+    That includes those on `Tensor`, each of which makes Python forget what it knows of the class.
     """
-    _add_sharding()
+    _patch_what_is_imported()
+    methods.install()
+    is_one_call = recorder.caller is not None
     foreign = (kind.__module__.partition(".")[0] for kind in Tensor.__subclasses__())
-    subclassed = not brief or not {"torch", "gradgrad"}.issuperset(foreign)
+    subclassed = not is_one_call or not {"torch", "gradgrad"}.issuperset(foreign)
     with (
-        higher_order_as(RecordingMode(session, _catch_up), _always.applied()),
+        higher_order_as(RecordingMode(recorder, _catch_up), _always.applied()),
         _for_subclasses.applied() if subclassed else nullcontext(),
-        nullcontext() if brief else _for_optimizers.applied(),
-        nullcontext() if brief else optimizers.steps_unwatched(),
+        nullcontext() if is_one_call else _for_loops.applied(),
+        nullcontext() if is_one_call else optimizers.steps_unwatched(),
     ):
         yield

@@ -8,9 +8,9 @@ from gradgrad._autodiff.mode import is_expanding
 from gradgrad._autodiff.registry import TWINS
 from gradgrad._autodiff.scope import eagerly
 from gradgrad._effects.state import Reach
-from gradgrad._record.mode import RecordingMode, interrupted, recording_mode, settle_all
+from gradgrad._record.mode import RecordingMode, interrupted, realise_all, recording_mode
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.placeholders import HANDLES, make_real
-from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Constant, Parts
 from gradgrad._torch.interception import without_innermost_mode
 from gradgrad._trace.refusal import Untraceable
@@ -66,7 +66,7 @@ def wrap_apply(original: Any) -> Any:
             reason = Untraceable(f"applies {function.__name__}")
         except CannotWait as stop:
             reason = stop.reason
-        with interrupted(mode.session, tensors, reason, uncompiled=False) as watch, eagerly():
+        with interrupted(mode.recorder, tensors, reason, uncompiled=False) as watch, eagerly():
             return watch(run())
 
     return classmethod(apply)
@@ -76,7 +76,7 @@ def wrap_context_constructor(original: Any) -> Any:
     """Where `apply` is written in C, this is all that an alias of it lets us see in time."""
 
     def construct(ctx: Any) -> None:
-        settle_all()
+        realise_all()
         original(ctx)
 
     return construct

@@ -1,125 +1,71 @@
-"""The real tensors that noted calls read, each copied as it was.
-
-A noted call may run after `optimizer.step()`, or after NumPy has refilled its input.
-"""
+"""The real tensors that noted calls read. Each has one slot for as long as it stays the same."""
 
 import weakref
-from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradgrad._record.layouts import layout_of
-from gradgrad._record.recording import Slot, next_serial
-from gradgrad._torch.interception import without_function_modes
-from gradgrad._torch.placeholders import PLAIN, has_own_dispatch, is_dense, is_lent, plain
-from gradgrad._torch.tracing import storage_id, version
+from gradgrad._record.layouts import Layout, layout_if_dense, layout_of
+from gradgrad._record.recording import Slot
+from gradgrad._record.snapshots import Snapshot
+
+# A tensor of this size is not copied for the sake of a few of its rows.
+TABLE_BYTES = 1 << 20
 
 
 class Inputs:
-    """One slot for each tensor, for as long as the tensor stays the same."""
+    """Call its methods with function modes off."""
 
     def __init__(self) -> None:
-        self.bytes = 0  # Copied since `prune`.
+        self.bytes = 0  # Copied or compared since `prune`.
+        self._earlier_bytes = 0
         self._slots: dict[int, weakref.ref[Slot]] = {}
-        # A write through `.data` leaves the version as it was, so writes are noted here too.
-        self._written: dict[int, int] = {}
-        self._all_written = 0
 
-    def slot(self, tensor: Tensor) -> Slot:
-        with without_function_modes():
-            return self._held(tensor) or self._new(tensor)
+    def held(self, tensor: Tensor) -> Slot | None:
+        """The slot that `tensor` has, if it still holds the same."""
+        reference = self._slots.get(id(tensor))
+        if reference is None or (slot := reference()) is None:
+            return None
+        snapshot = slot.snapshot
+        if snapshot.tensor is not tensor or tensor.requires_grad is not slot.layout.requires_grad:
+            return None
+        is_same = snapshot.holds()
+        if snapshot.compared:
+            self.bytes, snapshot.compared = self.bytes + snapshot.compared, 0
+        return slot if is_same else None
 
-    def slot_if_dense(self, tensor: Tensor) -> Slot | None:
-        with without_function_modes():
-            if (slot := self._held(tensor)) is not None:
-                return slot
-            own = type(tensor) not in PLAIN and has_own_dispatch(type(tensor))
-            return None if own or not is_dense(tensor) else self._new(tensor)
-
-    def _new(self, tensor: Tensor) -> Slot:
-        self.bind(slot := Slot(None, (), (), layout_of(tensor)), tensor)
-        return slot
+    def slot(self, tensor: Tensor, *, of_a_table: bool = True) -> Slot | None:
+        """`None` if `tensor` is not dense, or is a new table and `of_a_table` is false."""
+        if (slot := self.held(tensor)) is not None:
+            return slot
+        layout = layout_if_dense(tensor)
+        if layout is None or not (of_a_table or layout.bytes < TABLE_BYTES):
+            return None
+        return self._bind(Slot(None, (), (), layout), tensor, layout)
 
     def bind(self, slot: Slot, tensor: Tensor) -> None:
         """From now on `slot` is the real `tensor`."""
-        slot.op, slot.args, slot.tensor = None, (), tensor
-        if (node := tensor.grad_fn) is None:
-            slot.data = plain(tensor).detach().clone()
-        else:
-            # A write, or `detach_`, would give the tensor itself another history.
-            with torch.enable_grad():
-                slot.history = node, plain(tensor).clone()
-            slot.data = slot.history[1].detach()
-        slot.version, slot.checked = version(tensor), slot.serial
-        slot.memory, slot.lent = storage_id(tensor), is_lent(tensor)
-        self.bytes += slot.layout.bytes
+        slot.op, slot.args, slot.data, slot.history = None, (), None, None
+        self._bind(slot, tensor, layout_of(tensor))
+
+    def _bind(self, slot: Slot, tensor: Tensor, layout: Layout) -> Slot:
+        slot.snapshot = Snapshot(tensor, layout)
+        self.bytes += layout.bytes
         self._slots[id(tensor)] = weakref.ref(slot)
+        return slot
 
-    def _held(self, tensor: Tensor) -> Slot | None:
-        """The slot that `tensor` had, if it still holds the same."""
+    def is_read(self, tensor: Tensor) -> bool:
+        """Whether work that may still be waiting has read `tensor`."""
         reference = self._slots.get(id(tensor))
-        if reference is None or (slot := reference()) is None or slot.tensor is not tensor:
-            return None
-        if version(tensor) != slot.version or tensor.requires_grad != slot.layout.requires_grad:
-            return None
-        checked = slot.checked
-        if checked > self._all_written and checked > self._written.get(slot.memory, 0):
-            return slot if not slot.lent or is_unchanged(slot) else None
-        slot.checked, slot.memory, slot.lent = next_serial(), storage_id(tensor), is_lent(tensor)
-        return slot if is_unchanged(slot) else None
+        slot = None if reference is None else reference()
+        return slot is not None and slot.snapshot.tensor is tensor
 
-    def may_change(self, tensors: Iterable[Tensor] | None = None) -> None:
-        """A call may be about to write to `tensors`, or, by default, to anything."""
-        if tensors is None:
-            self._all_written = next_serial()
-        else:
-            self._written.update(dict.fromkeys(map(storage_id, tensors), next_serial()))
+    def forget(self, tensor: Tensor) -> None:
+        """`tensor` is about to get another shape or dtype, perhaps on the same memory."""
+        self._slots.pop(id(tensor), None)
 
     def prune(self) -> None:
-        self.may_change()
         self._slots = {key: slot for key, slot in self._slots.items() if slot() is not None}
-        self._written, self.bytes = {}, 0
+        self._earlier_bytes, self.bytes = self.all_bytes(), 0
 
-
-def is_unchanged(slot: Slot) -> bool:
-    tensor, data = slot.tensor, slot.data
-    if data is None or version(tensor) != slot.version or source_of(slot) is not tensor:
-        return False
-    with without_function_modes():
-        return _same(plain(tensor), slot, data)
-
-
-def _same(tensor: Tensor, slot: Slot, data: Tensor) -> bool:
-    if layout_of(tensor).form is not slot.layout.form or tensor.shape != data.shape:
-        return False
-    return torch.equal(tensor, data) or torch.allclose(tensor, data, 0, 0, equal_nan=True)
-
-
-def source_of(slot: Slot) -> Tensor:
-    """The tensor that takes the gradient of the real `slot`."""
-    if slot.history is not None and slot.tensor.grad_fn is not slot.history[0]:
-        return slot.history[1]
-    return slot.tensor
-
-
-class _Rewound(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(source: Tensor, data: Tensor) -> Tensor:
-        return data.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def rewound(source: Tensor, data: Tensor) -> Tensor:
-    """The contents `data`, with a history that leads to `source`."""
-    return _Rewound.apply(plain(source), data)
+    def all_bytes(self) -> int:
+        return self._earlier_bytes + self.bytes

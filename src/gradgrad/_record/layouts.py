@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._torch.placeholders import PLAIN, has_own_dispatch, is_dense
+
 
 class Axis(Enum):
     EMPTY, SINGLE, PACKED, SPACED, BROADCAST = range(5)
@@ -71,12 +73,15 @@ def form_of(
 class Layout:
     """Equal layouts are mostly one object, so that they are quick to look up by."""
 
-    __slots__ = ("bytes", "form", "numel", "requires_grad", "shape", "shell", "strides")
+    __slots__ = ("bytes", "form", "is_flat", "numel", "requires_grad", "shape", "shell", "strides")
 
     def __init__(self, form: Form, shape: Sequence[int]) -> None:
         self.form, self.shape, self.strides = form, torch.Size(shape), form.strides(shape)
         self.requires_grad, self.numel = form.requires_grad, self.shape.numel()
         self.bytes = self.numel * form.dtype.itemsize
+        has_gaps = Axis.SPACED in form.axes or Axis.BROADCAST in form.axes
+        # Whether its bytes in the host's memory are all that there is to its contents.
+        self.is_flat = form.device.type == "cpu" and not (has_gaps or form.dtype.is_complex)
         self.shell: Any = None  # What it takes to make a placeholder, once one has been made.
 
     def blank(self) -> Tensor:
@@ -96,3 +101,16 @@ def layout_of(tensor: Tensor) -> Layout:
     return _described(
         tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
     )
+
+
+def layout_if_dense(tensor: Tensor) -> Layout | None:
+    if type(tensor) in PLAIN:
+        # Of the plain tensors, only a dense one has an address. This test is the quicker.
+        try:
+            if tensor.data_ptr() and not (tensor.is_quantized or tensor.is_nested):
+                return layout_of(tensor)
+        except RuntimeError:
+            return None
+    elif has_own_dispatch(type(tensor)):
+        return None
+    return layout_of(tensor) if is_dense(tensor) else None

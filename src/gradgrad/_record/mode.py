@@ -1,6 +1,6 @@
 """The function mode that decides, for each torch call, whether it waits or runs at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from types import FunctionType
@@ -13,12 +13,22 @@ from gradgrad._autodiff.composites import opened
 from gradgrad._autodiff.mode import TwinMode, expand
 from gradgrad._autodiff.registry import TWINS, registry_version
 from gradgrad._autodiff.scope import scope
-from gradgrad._effects.calls import BACKWARD, DIFFERENTIATES, is_users_call, name_of, values_among
-from gradgrad._record.derivatives import HISTORY
-from gradgrad._record.placeholders import (
+from gradgrad._effects.calls import (
+    BACKWARD,
     DESCRIBES,
-    HANDLES,
+    DIFFERENTIATES,
     READS,
+    SAMPLERS,
+    is_users_call,
+    name_of,
+    spellings,
+    values_among,
+)
+from gradgrad._effects.writes import may_write
+from gradgrad._record.derivatives import HISTORY
+from gradgrad._record.outcomes import CannotWait, NeedsValues
+from gradgrad._record.placeholders import (
+    HANDLES,
     Placeholder,
     make_real,
     note_gradient,
@@ -26,11 +36,10 @@ from gradgrad._record.placeholders import (
     read,
     real_class,
 )
-from gradgrad._record.recording import next_serial
-from gradgrad._record.repeats import REPEATS, learn, note_again
+from gradgrad._record.recorder import Recorder
+from gradgrad._record.repeats import PATTERNS, learn, note_again
 from gradgrad._record.rerooting import sources
-from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule, spellings
-from gradgrad._record.session import CannotWait, NeedsValues, Session
+from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule
 from gradgrad._record.templates import LITERALS, Constant, Parts
 from gradgrad._torch import kernels, placeholders
 from gradgrad._torch.dispatch import operands
@@ -40,6 +49,7 @@ from gradgrad._torch.interception import (
     aten_name,
     innermost_function_mode,
     without_function_modes,
+    without_innermost_mode,
 )
 from gradgrad._torch.placeholders import (
     DEFAULT_HANDLER,
@@ -47,28 +57,35 @@ from gradgrad._torch.placeholders import (
     has_own_dispatch,
     without_subclasses,
 )
+from gradgrad._torch.pytree import map_tensors
 from gradgrad._torch.tracing import set_grad_enabled
 from gradgrad._trace.refusal import Untraceable
 
 _PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
 _SIMPLE = frozenset({int, float, slice, *LITERALS})
-# With gradients off, only these start a recording: the rest is mostly an update of the weights.
-_LAYERS = frozenset(spellings("linear conv1d conv2d conv3d embedding matmul __matmul__ addmm"))
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
-# No gradient passes through these, though a result may have a history.
-_SAMPLERS = frozenset(spellings("normal bernoulli multinomial poisson"))
-_DRAWS_BY_TENSORS = _SAMPLERS.union(spellings("rand_like randn_like randint_like"))
+_DRAWS_BY_TENSORS = SAMPLERS.union(spellings("rand_like randn_like randint_like"))
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_MAKES_A_LEAF = Tensor.requires_grad_
+_SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SETS_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+# On a real tensor, these change none of its contents.
 _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
-    | {Tensor.grad.__set__}  # type: ignore[union-attr]
+    | {_SETS_GRAD, _MAKES_A_LEAF}
 )
+_NEEDS_NO_DATA = DESCRIBES | {set_grad_enabled}
+# After one of these, a rest may end: what follows is often other work than what came before.
+_TURNING_POINTS = BACKWARD | {set_grad_enabled}
 # Their twins read the lengths, and then make calls whose shapes are known.
 _PACKING = (kernels.pack_padded, kernels.pad_packed)
+# These take their sizes as numbers, for which PyTorch also accepts tensors.
+_TAKE_SIZES = frozenset(
+    spellings("reshape view expand repeat tile unflatten narrow split chunk new_zeros new_ones")
+)
 _PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
-_HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 
 _is_watched = placeholders.watcher()
 _twin_handler = TwinMode.__torch_function__
@@ -77,9 +94,9 @@ _twin_handler = TwinMode.__torch_function__
 class RecordingMode(TwinMode):
     """What runs at once meets the twins, as it would under `higher_order()`."""
 
-    def __init__(self, session: Session, on_new_class: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder, on_new_class: Callable[[], None]) -> None:
         super().__init__()
-        self.session, self._on_new_class = session, on_new_class
+        self.recorder, self._on_new_class = recorder, on_new_class
         self._classes: set[type] = set(_PLAIN)
 
     def __torch_function__(
@@ -89,36 +106,45 @@ class RecordingMode(TwinMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        session = self.session
-        if func in DESCRIBES or func is set_grad_enabled:
+        recorder = self.recorder
+        if recorder.resting:
+            recorder.resting -= 1
+            if func in _TURNING_POINTS or not recorder.resting:
+                recorder.host.end_rest(func in BACKWARD)
+            if func == _SETS_GRAD:
+                note_gradient(*args)
+            return _twin_handler(self, func, types, args, kwargs)
+        if func in PATTERNS and (result := note_again(recorder, func, args, kwargs)) is not None:
+            return result
+        if func in _NEEDS_NO_DATA:
             if not args or id(args[0]) not in HANDLES:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if session.nestings and func == _REQUIRES_GRAD and is_users_call(["gradgrad._record"]):
-                session.note_history_asked()
+            if recorder.nestings and func == _REQUIRES_GRAD and is_users_call(["gradgrad._record"]):
+                recorder.note_history_asked()
             with without_subclasses():
                 return func(*args, **kwargs) if kwargs else func(*args)
-        if func in _OWN_STATE and id(args[0]) not in HANDLES:
-            session.real_calls += 1
-            if args[1:]:
+        is_selective = not (recorder.notes_all or recorder.nestings)
+        if func in _OWN_STATE:
+            is_plain = id(args[0]) not in HANDLES and (is_selective or func is not _MAKES_A_LEAF)
+            if is_plain and func == _SETS_GRAD:
                 note_gradient(*args)
-            return func(*args)
-        on_data = args and type(args[0]) is Tensor and not (session.notes_all or session.nestings)
-        if on_data and not kwargs and _only_reads(func) and func not in TWINS and _are_data(args):
-            session.real_calls += 1
-            return func(*args)
-        if session.resting:
-            session.rest(func in BACKWARD)
-            return _twin_handler(self, func, types, args, kwargs)
+        else:
+            is_plain = is_selective and _only_reads(func) and func not in TWINS and _are_data(args)
+            is_plain = is_plain and not (
+                kwargs and ("out" in kwargs or not _are_data(kwargs.values()))
+            )
+        if is_plain:
+            recorder.escapes += 1
+            return func(*args, **kwargs) if kwargs else func(*args)
         if scope.eager or _is_watched():
-            session.inputs.may_change()
+            recorder.let_through()
             return _twin_handler(self, func, types, args, kwargs)
-        repeats = REPEATS.get(func)
-        if repeats and (result := note_again(session, repeats, args, kwargs)) is not None:
-            return result
+        # Whatever way the call takes, it is an escape until it is seen to have been noted.
+        recorder.escapes += 1
         return self._decide(func, types, args, kwargs or {})
 
     def _decide(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session, parts, kind = self.session, Parts((*args, kwargs)), Tensor
+        recorder, parts = self.recorder, Parts((*args, kwargs))
         if parts.foreign and (wrapper := _wrapper_in_charge(parts, types)) is not None:
             with self:
                 result = wrapper.__torch_function__(
@@ -126,109 +152,105 @@ class RecordingMode(TwinMode):
                 )
             if result is not NotImplemented:
                 return result
-        waits, plain = func in DIFFERENTIATES, True
-        for tensor in parts.tensors:
-            plain = plain and type(tensor) in _PLAIN
-            waits = waits or id(tensor) in HANDLES
-        if not plain and not self._classes.issuperset(map(type, parts.tensors)):
+        if not self._classes.issuperset(map(type, parts.tensors)):
             self._classes.update(map(type, parts.tensors))
             self._on_new_class()
-        if not (waits or (parts.tensors and self._starts(func, parts.tensors))):
+        if func not in DIFFERENTIATES and not self._waits(func, parts.tensors):
             return self._at_once(func, types, args, kwargs, parts)
         try:
-            if not plain:
-                handler, kind = _subclass_in_charge(parts.tensors, types)
-                if handler is not None:
-                    with self:
-                        return handler(func, tuple(map(real_class, types)), args, kwargs)
-            rule, body, may_wait = _route(func, registry_version())
-            if body is not None:
-                with self:
-                    if (result := expand(body, args, kwargs)) is not NotImplemented:
-                        return result
-            start, counts = (
-                next_serial(),
-                (session.noted + 1, session.real_calls, session.exposures),
-            )
-            if (
-                rule is not None
-                and (result := rule(session, func, args, kwargs)) is not NotImplemented
-            ):
-                result = _as(result, kind, parts.tensors)
-            elif parts.foreign or not may_wait:
-                raise CannotWait(
-                    Untraceable(f"calls {name_of(func).rstrip('=')}, which has to run at once")
-                )
-            else:
-                result = session.note(func, parts, kind)
-            simple = body is None and (rule is None or rule in BY_SIGNATURE)
-            if simple and counts == (session.noted, session.real_calls, session.exposures):
-                learn(session, func, args, kwargs, result, start)
-            return result
+            return self._noted(func, types, args, kwargs, parts)
         except NeedsValues:
             reason = None
         except CannotWait as stop:
             reason = stop.reason
-        name, origins = name_of(func), sources(parts.tensors) if session.nestings else []
+        name, origins = name_of(func), sources(parts.tensors) if recorder.nestings else []
         if reason is None:
-            session.real_calls += 1
-            session.before_write(parts.tensors)
+            if _may_write(func) or "out" in kwargs:
+                recorder.before_write(parts.tensors)
             result = read(lambda *a, **k: self._eagerly(func, (), a, k), args, kwargs)
         else:
-            uncompiled = _may_wait(func) and func not in RULES
-            uncompiled |= reason.what == HISTORY and not session.exposures
-            with interrupted(session, parts.tensors, reason, uncompiled) as watch:
+            uncompiled = (_may_wait(func) and func not in RULES) or reason.what == HISTORY
+            with interrupted(recorder, parts.tensors, reason, uncompiled) as watch:
                 result = watch(self._at_once(func, types, args, kwargs, parts))
-        for nesting in session.nestings:
+        for nesting in recorder.nestings:
             made = operands([args[0] if name == "__setitem__" else result])
             nesting.leaves.derive(made, values_among(name, origins))
         return result
 
+    def _waits(self, func: Any, tensors: Sequence[Tensor]) -> bool:
+        recorder = self.recorder
+        handles = [HANDLES[key] for key in map(id, tensors) if key in HANDLES]
+        if func in READS:
+            return bool(handles)
+        # Noting `total += loss` after the backward pass would keep the inputs of that step alive.
+        if done := [h() for h in handles if h.slot.spent and h.slot.data is not None]:
+            make_real(done)
+        if len(done) < len(handles):
+            return recorder.may_note() and any(id(x) in HANDLES for x in tensors)
+        return bool(tensors) and recorder.starts(func, tensors) and recorder.may_note()
+
+    def _noted(self, func: Any, types: Any, args: Any, kwargs: Any, parts: Parts) -> Any:
+        recorder, kind = self.recorder, Tensor
+        if not _PLAIN.issuperset(map(type, parts.tensors)):
+            handler, kind = _subclass_in_charge(parts.tensors, types)
+            if handler is not None:
+                with self:
+                    return handler(func, tuple(map(real_class, types)), args, kwargs)
+        rule, body, may_wait = _route(func, registry_version())
+        result, before = NotImplemented, recorder.escapes
+        recorder.last = None
+        if body is not None:
+            with self:
+                result = expand(body, args, kwargs)
+        if result is NotImplemented and rule is not None:
+            result = _as(rule(recorder, func, args, kwargs), kind, parts.tensors)
+        if result is NotImplemented:
+            if parts.foreign or not may_wait:
+                name = name_of(func).rstrip("=")
+                raise CannotWait(Untraceable(f"calls {name}, which has to run at once"))
+            if func in _TAKE_SIZES and len(parts.tensors) > 1:
+                parts = _with_sizes_read(recorder, args, kwargs)
+            result = recorder.note(func, parts, kind)
+        is_repeatable = body is None and (rule is None or rule in BY_SIGNATURE)
+        if is_repeatable and recorder.last and before == recorder.escapes:
+            learn(recorder, func, args, kwargs, rule is not None)
+        recorder.escapes -= 1
+        return result
+
     def waits_for(self, func: Any, tensors: Sequence[Tensor]) -> bool:
         """For a call that no mode sees: whether it is worth noting."""
-        with without_function_modes():
-            return any(id(x) in HANDLES for x in tensors) or self._starts(func, tensors)
+        with without_innermost_mode():
+            return self._waits(func, tensors)
 
     def note(self, func: Any, parts: Parts) -> Any:
         """Note such a call. Its results are plain tensors."""
         _subclass_in_charge(parts.tensors, ())
         try:
-            return self.session.note(func, parts)
+            return self.recorder.note(func, parts)
         except NeedsValues:
             raise CannotWait(Untraceable("writes to a tensor from outside")) from None
 
-    def _starts(self, func: Any, tensors: Sequence[Tensor]) -> bool:
-        """Whether a call on real tensors is worth noting."""
-        if func in READS or func in _SAMPLERS:
-            return False
-        if self.session.notes_all or self.session.nestings:
-            return True
-        if not torch.is_grad_enabled() and func not in _LAYERS:
-            return False
-        with without_subclasses():
-            # A running total of losses that have had their backward pass is not.
-            return any(x.requires_grad and (x.dim() or x.grad_fn is None) for x in tensors)
-
     def _at_once(self, func: Any, types: Any, args: Any, kwargs: Any, parts: Parts) -> Any:
-        session = self.session
-        noises = session.noises() if session.nestings else ()
+        recorder = self.recorder
+        noises = recorder.noises() if recorder.nestings else ()
         is_draw = func in _DRAWS and not parts.tensors
         if is_draw or (noises and func in _DRAWS_BY_TENSORS and "out" not in kwargs):
-            return session.draw_for_user(lambda: func(*args, **kwargs))
+            return recorder.draw_for_user(lambda: func(*args, **kwargs))
         for noise in noises:
             noise.is_complete &= kwargs.get("generator") is None
         writes = parts.tensors and (_may_write(func) or "out" in kwargs or kwargs.get("inplace"))
         if writes:
-            session.before_write(parts.tensors)
-        if writes and session.detaches and _updates_weights(func, parts.tensors):
+            recorder.before_write(parts.tensors)
+        if func == _SETS_DATA:
+            recorder.inputs.forget(args[0])
+        if writes and recorder.detaches and _updates_weights(func, parts.tensors):
             with torch.no_grad():
                 result = self._eagerly(func, types, args, kwargs)
         else:
             result = self._eagerly(func, types, args, kwargs)
-        if session.notes_all and func in _FACTORIES and not (parts.tensors or parts.foreign):
-            session.constants.append(result)
-        else:
-            session.real_calls += 1
+        if recorder.notes_all and func in _FACTORIES and not (parts.tensors or parts.foreign):
+            recorder.constants.append(result)
+            recorder.escapes -= 1
         return result
 
     def _eagerly(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -244,34 +266,43 @@ def recording_mode(*, even_resting: bool = False) -> RecordingMode | None:
     mode = innermost_function_mode()
     if not isinstance(mode, RecordingMode) or scope.eager or _is_watched():
         return None
-    return mode if even_resting or not mode.session.resting else None
+    return mode if even_resting or not mode.recorder.resting else None
 
 
-def settle_all() -> None:
+def realise_all() -> None:
     """Turn real all that waits in this thread's block, for code that may meet any of it unseen."""
-    if (mode := recording_mode()) is not None:
-        mode.session.settle(mode.session.live())
+    if (mode := recording_mode(even_resting=True)) is not None:
+        mode.recorder.realise(mode.recorder.placeholders.live())
 
 
 @contextmanager
 def interrupted(
-    session: Session, tensors: Sequence[Tensor], reason: Untraceable, uncompiled: bool
+    recorder: Recorder, tensors: Sequence[Tensor], reason: Untraceable, uncompiled: bool
 ) -> Iterator[Callable[[Any], Any]]:
     """For a call that needs the real `tensors`. Pass its result through what this gives."""
-    handles = [HANDLES[key] for key in map(id, tensors) if key in HANDLES]
-    ends = any(handle.slot.layout.requires_grad and not handle.slot.spent for handle in handles)
+    slots = [HANDLES[key].slot for key in map(id, tensors) if key in HANDLES]
+    ends = any(slot.layout.requires_grad and not slot.spent for slot in slots)
     make_real(tensors)
-    session.real_calls += 1
+    recorder.escapes += 1
 
     def watch(result: Any) -> Any:
         with without_function_modes():
             given = set(map(id, tensors))
             attaches = any(y.requires_grad and id(y) not in given for y in Parts([result]).tensors)
         if ends or attaches:
-            session.obstruct(reason, uncompiled=uncompiled and attaches, cuts=ends)
+            recorder.obstruct(reason, uncompiled and attaches)
         return result
 
     yield watch
+
+
+def _with_sizes_read(recorder: Recorder, args: Any, kwargs: Any) -> Parts:
+    """The call, with a number for each size that is held in a tensor."""
+
+    def number(x: Tensor) -> Any:
+        return int(recorder.contents(x)) if x.dtype is torch.int64 and not x.dim() else x
+
+    return Parts((args[0], *map_tensors(number, (*args[1:], kwargs)))) if args else Parts([kwargs])
 
 
 def _wrapper_in_charge(parts: Parts, types: Any) -> Any:
@@ -322,7 +353,7 @@ def _updates_weights(func: Any, tensors: Sequence[Tensor]) -> bool:
     return not sets_a_flag and (first or all(x.is_leaf for x in bases))
 
 
-def _are_data(items: Sequence[Any]) -> bool:
+def _are_data(items: Iterable[Any]) -> bool:
     """Whether nothing in `items` waits or has a history, as in the calls that load a batch."""
     for item in items:
         kind = type(item)
@@ -374,9 +405,6 @@ def _may_wait(func: Any) -> bool:
 
 @lru_cache(4096)
 def _may_write(func: Any) -> bool:
+    is_unknown = type(func) in ATEN_TYPES or not _may_wait(func)
     name = getattr(func, "__name__", "")
-    if name.startswith("__"):
-        return name.startswith(("__i", "__set", "__array", "__dlpack")) and name != "__iter__"
-    if name.endswith(("_", *_HIDDEN_WRITES)) or name in ("numpy", "data_ptr", "untyped_storage"):
-        return True
-    return type(func) in ATEN_TYPES or not _may_wait(func)
+    return may_write(name) or (is_unknown and not name.startswith("__"))

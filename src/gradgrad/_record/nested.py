@@ -17,9 +17,10 @@ from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
 from gradgrad._record.noise import Noise
 from gradgrad._record.ops import Pick
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.placeholders import HANDLES, make_real
-from gradgrad._record.recording import Recording, Slot, Structure, reach
-from gradgrad._record.session import CannotWait, Nesting, Session
+from gradgrad._record.recorder import Nesting, Recorder
+from gradgrad._record.recording import Slot, Structure, cut, reach
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch.interception import without_function_modes, without_innermost_mode
 from gradgrad._torch.placeholders import plain
@@ -66,7 +67,7 @@ def tracked_copy(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def undoing(session: Session) -> Iterator[Callable[..., None]]:
+def undoing(recorder: Recorder) -> Iterator[Callable[..., None]]:
     """Gives a function that takes back the draws made inside, and the running statistics.
 
     Other writes may go with a change in Python, as when a table is filled and marked as filled. So
@@ -85,19 +86,19 @@ def undoing(session: Session) -> Iterator[Callable[..., None]]:
             usual.run()
             if everything:
                 whole.run()
-        session.inputs.may_change()
+        recorder.let_through()
 
-    session.savers.append(save)
+    recorder.savers.append(save)
     try:
         yield undo
     finally:
-        session.savers.remove(save)
+        recorder.savers.remove(save)
 
 
 def bound(mode: RecordingMode, bind: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
     """A placeholder for `bind(x, *options)`, to be an argument of the user's function."""
     with without_innermost_mode():
-        return mode.session.note(bind, Parts((x, *map(Constant, options), {})))
+        return mode.recorder.note(bind, Parts((x, *map(Constant, options), {})))
 
 
 def capture(
@@ -111,12 +112,12 @@ def capture(
 ) -> Closure:
     """Run `call`, whose `arguments` came from `bound`. Raises `CannotWait` if no body will do."""
     given = [HANDLES[id(x)].slot for x in arguments]
-    session, nesting = mode.session, Nesting(exact, given, noise=noise)
+    recorder, nesting = mode.recorder, Nesting(exact, given, capture.__code__, noise=noise)
     try:
-        session.nestings.append(nesting)
+        recorder.nestings.append(nesting)
         result = call()
     finally:
-        session.nestings.remove(nesting)
+        recorder.nestings.remove(nesting)
     if nesting.broken is not None:
         raise CannotWait(nesting.broken)
     if noise is not None:
@@ -127,14 +128,14 @@ def capture(
         raise CannotWait(Untraceable("writes to a tensor from outside the function that it passes"))
     parts = Parts([result])
     with without_innermost_mode():
-        outputs = session.slots(parts.tensors)
+        outputs = recorder.slots(parts.tensors)
     calls = reach(outputs, lambda slot: slot.serial < nesting.start, set())
     if not calls.isdisjoint(given):
         raise CannotWait(Untraceable("differentiates through the argument of an operator"))
-    recording = Recording(calls, [*given, *outputs])
+    recording = cut(calls, [*given, *outputs])
     positions = tuple(recording.positions[slot] for slot in outputs)
     body = Body(recording.structure, positions, tuple(parts.template), tuple(parts.numbers))
-    return Closure(body, recording.inputs[len(given) :], recording.numbers, result, nesting)
+    return Closure(body, [*recording.inputs[len(given) :]], recording.numbers, result, nesting)
 
 
 def _with_body(
@@ -151,15 +152,15 @@ def note_with_body(
     targets: Sequence[Tensor] = (),
 ) -> Any:
     """Note `apply(function, *operands)`. It differentiates by `targets`, which the body reads."""
-    session, structure = mode.session, captured.body.structure
+    recorder, structure = mode.recorder, captured.body.structure
     with without_innermost_mode():
-        free = [session.standing_for(slot) for slot in captured.free]
+        free = [recorder.standing_for(slot) for slot in captured.free]
         head = Constant(apply), Constant(captured.body), free, list(captured.numbers)
         parts = Parts((*head, *operands, {}))
         scalars = (*structure.scalars, *[None] * (len(parts.numbers) - len(structure.scalars)))
         if targets:
-            return note_derivative(session, _with_body, parts, targets, scalars)
-        result = session.note(_with_body, parts, scalars=scalars)
+            return note_derivative(recorder, _with_body, parts, targets, scalars)
+        result = recorder.note(_with_body, parts, scalars=scalars)
     # Batch norm, under an operator that wants rows apart. Only eager mode can name the layer.
     if captured.nesting.writes and any(map(_may_refuse, Parts([result]).tensors)):
         raise CannotWait(Untraceable("may mix the rows of a batch"))
@@ -184,16 +185,18 @@ def record_or_run(
     mode: RecordingMode, f: Any, tensors: Sequence[Tensor], record: Callable[[], Any], run: Any
 ) -> Any:
     """`record()`, or else `run()`, the operator itself, which calls the user's `f` as it needs."""
-    session = mode.session
+    recorder = mode.recorder
+    if not recorder.may_note():
+        return run()
     reason = Untraceable("passes an operator a function that could not be recorded before")
     if is_fit(f):
-        with undoing(session) as undo, one_call():
+        with undoing(recorder) as undo, one_call():
             try:
                 return record()
             except CannotWait as stop:
                 reason = stop.reason
             undo()
-    with interrupted(session, tensors, reason, uncompiled=False) as watch, eagerly():
+    with interrupted(recorder, tensors, reason, uncompiled=False) as watch, eagerly():
         result = watch(run())
     _unfit.add(_identity(f))
     return result

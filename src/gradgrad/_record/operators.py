@@ -25,8 +25,8 @@ from gradgrad._record.nested import (
     tracked_copy,
 )
 from gradgrad._record.noise import Noise
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.rerooting import sources
-from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch import transforms
 from gradgrad._torch.pytree import split_tensors, tensors_in
@@ -243,7 +243,7 @@ def _vjp(operator: Any, f: Any, primals: Any, options: dict[str, Any]) -> Any:
                     return note_with_body(mode, _pulled, captured, (*operands, *rest))
                 except CannotWait:
                     pass
-            free = [mode.session.standing_for(slot) for slot in captured.free]
+            free = [mode.recorder.standing_for(slot) for slot in captured.free]
             with eagerly():
                 body, plain = captured.body.function(free, captured.numbers), Parts(operands)
                 given = *filled(plain.template, plain.tensors, plain.numbers), *rest
@@ -267,7 +267,7 @@ _public(recorded_vjp, "gradgrad")
 def recorded_stop_gradient(tree: Tree) -> Tree:
     constants = stop_gradient(tree)
     if (mode := recording_mode()) is not None:
-        for nesting in mode.session.nestings:
+        for nesting in mode.recorder.nestings:
             nesting.leaves.derive(tensors_in(constants), ())
     return constants
 
@@ -299,8 +299,8 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
     def mark(module: nn.Module, args: Any, output: Any) -> Any:
         tensors, rebuild = split_tensors(output)
         first = next((i for i, y in enumerate(tensors) if y.is_floating_point()), None)
-        if first is None or recording_mode() is not mode or len(mode.session.nestings) != depth:
-            mode.session.obstruct(Untraceable("calls `at` where it cannot be recorded"))
+        if first is None or recording_mode() is not mode or len(mode.recorder.nestings) != depth:
+            mode.recorder.obstruct(Untraceable("calls `at` where it cannot be recorded"))
             return output
         tensors[first] = bound(mode, _through_site, tensors[first])
         outputs.append(tensors[first])
@@ -321,7 +321,7 @@ def recorded_adversarial(loss: Any, at: Any, epsilon: Any, **options: Any) -> An
         return note_with_body(mode, _attack, captured, operands)
 
     outputs: list[Tensor] = []
-    depth, tensors = len(mode.session.nestings) + 1, Parts([at]).tensors
+    depth, tensors = len(mode.recorder.nestings) + 1, Parts([at]).tensors
     run = lambda: adversarial(loss, at, epsilon, **options)  # noqa: E731
     return record_or_run(mode, loss, tensors, record, run)
 

@@ -61,6 +61,12 @@ class NotedOp:
     through: Sequence[int] = ()  # The arguments that a backward pass is sure to go on to.
     checks = False  # Whether it holds a test of its data, such as that rows do not mix.
     may_fail = False  # Whether data can make it raise.
+    raises = False  # Whether only running it can tell if it does.
+    saves_result = False  # Whether its backward pass reads one of its own results.
+    is_carried = (
+        False  # Whether a step has been seen to start from such a result of an earlier one.
+    )
+    node_name = ""  # Of the autograd node that its result has.
 
     def __init__(self, name: str, scalars: Sequence[Scalar]) -> None:
         self.name, self.scalars, self.where = name, scalars, user_location()
@@ -130,7 +136,7 @@ pick = cache(Pick)
 
 
 class ViewCall(NamedTuple):
-    """One step from a tensor to a view of it, which is its argument number `base`.
+    """One call that leads from a tensor to a view of it, which is its argument number `base`.
 
     Only the layouts of the other arguments matter. `part` picks one of several results.
     """
@@ -154,8 +160,8 @@ def shown(tensor: Tensor, path: Sequence[ViewCall]) -> Tensor:
 class Write(NotedOp):
     """`op`, which writes to some arguments, as a pure function that gives their new contents too.
 
-    Each such argument is a view, by `(op, part)` steps, of the tensor that is given in its place.
-    The numbers of those steps come first.
+    Each such argument is a view, by a path of `(op, part)`, of the tensor that is given in its
+    place. The numbers of those paths come first.
     """
 
     def __init__(
@@ -164,8 +170,8 @@ class Write(NotedOp):
         paths: tuple[tuple[int, tuple[tuple[NotedOp, int | None], ...]], ...],
         forms: tuple[Form, ...],
     ) -> None:
-        steps = [step for _, path in paths for step, _ in path]
-        super().__init__(op.name, [scalar for each in (*steps, op) for scalar in each.scalars])
+        views = [view for _, path in paths for view, _ in path]
+        super().__init__(op.name, [scalar for each in (*views, op) for scalar in each.scalars])
         self._op, self._paths, self.overwritten = op, paths, [index for index, _ in paths]
 
     def plain_call(self) -> Function | None:

@@ -26,20 +26,20 @@ _stepping = _Stepping()
 def _leave(mode: RecordingMode) -> None:
     _stepping.mode = mode
     pop_function_mode()
-    mode.session.real_calls += 1
+    mode.recorder.let_through()
 
 
 def _return() -> None:
     if (mode := _stepping.mode) is not None:
         push_function_mode(mode)
         _stepping.mode = None
-        mode.session.inputs.may_change()
+        mode.recorder.let_through()
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     mode = recording_mode(even_resting=True)
     ours = type(optimizer).__module__.startswith(_NEED_NO_MODE)
-    if mode is None or not ours or has_step_hooks(optimizer) or mode.session.savers:
+    if mode is None or not ours or has_step_hooks(optimizer) or mode.recorder.savers:
         return None
     if optimizer.defaults.get("differentiable"):
         return None
@@ -81,7 +81,7 @@ def wrap_zero_grad(original: Any) -> Any:
     def zero_grad(owner: Any, set_to_none: bool = True) -> None:
         if set_to_none is not True or (mode := recording_mode(even_resting=True)) is None:
             return original(owner, set_to_none)
-        mode.session.real_calls += 1
+        mode.recorder.escapes += 1
         try:
             pop_function_mode()
             return original(owner, set_to_none)

@@ -3,15 +3,65 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradgrad._record import ops
 from gradgrad._record.indices import at_first_entries
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import NotedOp
-from gradgrad._record.recording import Recording, Slot, Structure
+from gradgrad._record.recording import Structure
+from gradgrad._record.templates import Parts
 from gradgrad._record.variants import Outcome, Probe, Variants
 from gradgrad._trace.refusal import Untraceable
 
+# By a call's function, settings, template, layouts and numbers.
+_known: dict[tuple[Any, ...], tuple[NotedOp, Outcome | Untraceable]] = {}
+_KEPT_CALLS = 16384
 
-def outcome_of(
+
+class CannotWait(Exception):
+    """This call has to run at once, on real tensors, for the reason given."""
+
+    def __init__(self, reason: Untraceable) -> None:
+        self.reason = reason
+
+
+class NeedsValues(Exception):
+    """This call is better run at once, and needs only the values of its waiting arguments."""
+
+
+def known_call(
+    func: Any, parts: Parts, layouts: Sequence[Layout], scalars: tuple[Any, ...] | None = None
+) -> tuple[NotedOp, Outcome]:
+    """The op of `func(*args, **kwargs)`, where `parts` has `(*args, kwargs)`, and its outcome."""
+    settings = ops.settings()
+    key = func, settings, *parts.template, *layouts, *parts.numbers
+    if (known := _known.get(key)) is None:
+        forms = tuple([layout.form for layout in layouts])
+        op = ops.function(func, settings, tuple(parts.template), forms, scalars)
+        if len(_known) > _KEPT_CALLS:
+            _known.clear()
+        known = _known[key] = op, _outcome_of(op, layouts, parts.numbers)
+    return known[0], _or_stop(known[1])
+
+
+def outcome_or_stop(op: NotedOp, layouts: Sequence[Layout], numbers: Sequence[Any]) -> Outcome:
+    return _or_stop(_outcome_of(op, layouts, numbers))
+
+
+def outcome_of_last(whole: Structure, numbers: Sequence[Any]) -> Outcome:
+    """For a call that depends on the history of its arguments, which the other calls make."""
+    whole, numbers = at_first_entries(whole, numbers)
+    if whole.probes is None:
+        whole.probes = Variants()
+    return _or_stop(_applied(whole.probes.find(numbers) or _probed(whole.probes, whole, numbers)))
+
+
+def _or_stop(outcome: Outcome | Untraceable) -> Outcome:
+    if isinstance(outcome, Untraceable):
+        raise CannotWait(outcome)
+    return outcome
+
+
+def _outcome_of(
     op: NotedOp, layouts: Sequence[Layout], numbers: Sequence[Any]
 ) -> Outcome | Untraceable:
     if op.probes is None:
@@ -19,18 +69,11 @@ def outcome_of(
     numbers = (*[n for each in layouts for n in each.shape], *numbers)
     if (found := op.probes.find(numbers)) is None:
         key = op, *range(-1, -1 - len(layouts), -1)
-        alone = Structure(key, tuple(each.form for each in layouts))
-        found = _probed(op.probes, alone, numbers)
-    return found[0] if isinstance(found[0], Untraceable) else found[0](found[1])
+        found = _probed(op.probes, Structure(key, tuple(each.form for each in layouts)), numbers)
+    return _applied(found)
 
 
-def outcome_of_last(calls: Sequence[Slot]) -> Outcome | Untraceable:
-    """For a call that depends on the history of its arguments, which the other calls make."""
-    recording = Recording(calls)
-    whole, numbers = at_first_entries(recording.structure, recording.numbers)
-    if whole.probes is None:
-        whole.probes = Variants()
-    found = whole.probes.find(numbers) or _probed(whole.probes, whole, numbers)
+def _applied(found: tuple[Probe, tuple[int, ...]]) -> Outcome | Untraceable:
     return found[0] if isinstance(found[0], Untraceable) else found[0](found[1])
 
 

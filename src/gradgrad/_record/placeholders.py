@@ -7,57 +7,49 @@ is found by `id`.
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from sys import getrefcount
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from gradgrad._autodiff.roots import hand_over
+from gradgrad._effects.calls import DESCRIBES, READS
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import ViewCall
 from gradgrad._record.recording import Slot
 from gradgrad._record.templates import Parts
 from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.memory import is_held_in_cpp
 from gradgrad._torch.placeholders import make_shell, shell_arguments, swap, without_subclasses
 from gradgrad._torch.pytree import map_tensors
 from gradgrad.errors import DerivativeError
 
-_ATTRIBUTES = """shape dtype device ndim layout requires_grad itemsize nbytes names is_cpu is_cuda
-is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
-_METHODS = """dim ndimension size numel nelement element_size get_device is_floating_point
-is_complex is_signed is_contiguous is_same_size is_inference has_names __len__ __hash__"""
-# A placeholder has its own true answer to each of these.
-DESCRIBES = frozenset(
-    [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split() if hasattr(Tensor, name)]
-    + [getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)]
-    + [torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type]
-)
-_READERS = "item tolist equal allclose is_nonzero nonzero argwhere __bool__ __int__ __index__"
-# These need only values, and give nothing that has a history or shares memory.
-READS = frozenset(
-    [getattr(owner, n) for owner in (Tensor, torch) for n in _READERS.split() if hasattr(owner, n)]
-    + [Tensor.__float__, Tensor.__complex__, torch.unique, Tensor.unique, torch.bincount]
-)
+# Shells that nothing holds any more, to be used again. Making one takes as long as a small call.
+_spare: dict[Layout, list[tuple[Tensor, "Handle"]]] = {}
+_KEPT_LAYOUTS = 256
 
 
 class Owner(Protocol):
+    placeholders: "Placeholders"
+
     def value(self, handle: "Handle") -> Tensor: ...
 
-    def settle(self, handles: Sequence["Handle"]) -> None: ...
+    def realise(self, handles: Sequence["Handle"]) -> None: ...
 
 
 class Memory:
     """What a tensor and its views share. `root` is what all of it holds now."""
 
-    source: Tensor | None = None  # The real tensor, if these are views of one.
+    # If a real tensor has the same memory: the slot whose snapshot tells when that changes.
+    real: Slot | None = None
+    source: Tensor | None = None  # That real tensor, if it came first.
+    origin: Sequence[ViewCall] | None = None  # If `root` is a new leaf: the path from `source`.
     home: Tensor | None = None  # The real tensor that was written to, and waits for its contents.
-    # Of a new leaf that is a view of a real tensor: that tensor, the path from it, and its slot.
-    origin: tuple[Tensor, Sequence[ViewCall], Slot] | None = None
 
     def __init__(self, root: Slot) -> None:
         self.root = root
         # A custom Function may write to its argument and return it, with another history.
-        self.aliases: list[Memory] = []
+        self.aliases: Sequence[Memory] = ()
         self.handles: dict[int, Handle] = {}
 
     def is_aliased(self) -> bool:
@@ -90,7 +82,7 @@ class Handle(weakref.ref[Tensor]):
             self.join(of.shared(), (*of.path, view))
         else:
             self.join(memory := Memory(slot), (view,))
-            memory.source = base
+            memory.source, memory.real = base, slot
 
     def shared(self) -> Memory:
         if self.memory is None:
@@ -111,7 +103,7 @@ def _forget(handle: Handle) -> None:
 
 
 class Placeholder(Tensor):
-    """The recording mode sees its calls first. What comes here came by another route."""
+    """The recording mode sees a call first. These handlers serve where that mode is off."""
 
     @classmethod
     def __torch_function__(
@@ -171,9 +163,67 @@ def _watch(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
     return handle
 
 
-def placeholder(slot: Slot, owner: Owner, kind: type[Tensor] = Tensor) -> tuple[Tensor, Handle]:
-    tensor = _shell(slot.layout, kind)
-    return tensor, _watch(tensor, slot, owner)
+class Placeholders:
+    """Those of one owner. Each new one is held until `collect`, so that its shell can be reused."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = weakref.ref(owner)
+        self._new: list[tuple[Tensor, Handle]] = []
+        self._held: dict[Handle, None] = {}  # By the user's code, when last collected.
+        self._recent: dict[Handle, None] = {}
+
+    def make(self, slot: Slot, kind: type[Tensor] = Tensor) -> tuple[Tensor, Handle]:
+        try:
+            made = _spare[slot.layout if kind is Tensor else None].pop()  # type: ignore[index]
+            handle = made[1]
+            handle.slot, handle.owner = slot, self._owner()
+            HANDLES[handle.key] = handle
+        except LookupError:
+            tensor = _shell(slot.layout, kind)
+            made = tensor, _watch(tensor, slot, self._owner())  # type: ignore[arg-type]
+        self._new.append(made)
+        return made
+
+    def collect(self) -> None:
+        """Let go of the new placeholders that the user's code has dropped."""
+        new, self._new = self._new, []
+        if len(_spare) > _KEPT_LAYOUTS:
+            _spare.clear()
+        with without_function_modes():
+            for made in new:
+                tensor, handle = made
+                if handle.owner is None:
+                    continue
+                # `made`, `tensor` and the argument each count as one.
+                if getrefcount(tensor) > 3 or not _is_as_new(tensor):
+                    self._held[handle] = self._recent[handle] = None
+                    continue
+                _forget(handle)
+                _spare.setdefault(handle.slot.layout, []).append(made)
+                handle.slot, handle.gradient_of = None, ()  # type: ignore[assignment]
+
+    def keep(self, handle: Handle) -> None:
+        """`handle` has a new slot."""
+        self._held[handle] = self._recent[handle] = None
+
+    def live(self) -> list[Handle]:
+        self.collect()
+        self._held = {handle: None for handle in self._held if handle.owner is not None}
+        self._recent = {handle: None for handle in self._recent if handle.owner is not None}
+        return [*self._held]
+
+    def take_recent(self) -> list[Handle]:
+        """The live ones that have got their slot since the last call of this."""
+        self.collect()
+        recent, self._recent = self._recent, {}
+        return [handle for handle in recent if handle.owner is not None]
+
+
+def _is_as_new(tensor: Tensor) -> bool:
+    """Whether the shell bears no trace of its use. Its handle is its one weak reference."""
+    if type(tensor) is not Placeholder or tensor.__dict__:
+        return False
+    return weakref.getweakrefcount(tensor) == 1 and not is_held_in_cpp(tensor)
 
 
 def adopt(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
@@ -181,7 +231,7 @@ def adopt(tensor: Tensor, slot: Slot, owner: Owner) -> Handle:
     home = _shell(slot.layout, Tensor)
     swap(tensor, home)
     tensor.__class__, home.__class__ = Placeholder, Tensor
-    handle, slot.tensor = _watch(tensor, slot, owner), home
+    handle, slot.snapshot.tensor = _watch(tensor, slot, owner), home
     handle.shared().home = home
     return handle
 
@@ -205,6 +255,7 @@ def repoint(handle: Handle, slot: Slot) -> None:
     if slot.layout is not handle.slot.layout and (tensor := handle()) is not None:
         _become(handle, tensor, _shell(slot.layout, Tensor))
     handle.slot = slot
+    handle.owner.placeholders.keep(handle)
 
 
 def expose(handle: Handle, value: Tensor) -> None:
@@ -221,7 +272,7 @@ def make_real(tensors: Iterable[Any]) -> bool:
     """Turn the placeholders among `tensors` real, and tell whether there were any."""
     handles = [HANDLES[key] for key in map(id, tensors) if key in HANDLES]
     for owner in dict.fromkeys(handle.owner for handle in handles):
-        owner.settle([handle for handle in handles if handle.owner is owner])
+        owner.realise([handle for handle in handles if handle.owner is owner])
     return bool(handles)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -16,14 +17,17 @@ from gradgrad._effects.draws import draw
 from gradgrad._effects.exclusive import exclusively
 from gradgrad._effects.walk import nodes_below
 from gradgrad._ir.graph import Loop, is_random
+from gradgrad._record.counts import counts
 from gradgrad._record.draws import supplying
+from gradgrad._record.failures import index_bounds, may_fail, raises
 from gradgrad._record.layouts import Form, form_of, layout
 from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Structure, structure
 from gradgrad._record.templates import Parts
 from gradgrad._record.traces import Trace
 from gradgrad._record.variants import Outcome, Probe, ProbedTensor, Variants
-from gradgrad._torch.engine import saves_tensors
+from gradgrad._record.work import PROBED, work
+from gradgrad._torch.engine import saves_its_result, saves_tensors
 from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression, traced_value
 from gradgrad._trace.refusal import Untraceable
@@ -55,6 +59,7 @@ def probe(
             except Exception as error:
                 found = refusal(error)
         match = trace.match(ignored)
+    PROBED.count(len(trace.tracer.tape.nodes))
     variants.add(match, found)
     return found, tuple(trace.symbols.values())
 
@@ -80,6 +85,7 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
 
     # Autograd lets nothing write to a leaf.
     inputs = [tracer.with_history(x) if x.requires_grad and alone else x for x in trace.inputs]
+    given = [*map(tracer.value_of, inputs)]
     with trace.running():
         earlier = structure((), whole.forms) if alone else _without_last(whole)
         args = earlier.replay(inputs, trace.numbers, positions)
@@ -101,10 +107,12 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
 
     op.weight = max(op.weight, sum(_LOOP if isinstance(node.op, Loop) else 1 for node in nodes))
     op.checks = bool(tracer.effects)
-    op.may_fail = op.checks or any(map(_may_fail, nodes))
-    if alone:
-        with tracer:
+    op.may_fail, op.raises = op.checks or any(map(may_fail, nodes)), any(map(raises, nodes))
+    with tracer:
+        op.saves_result |= any(map(saves_its_result, parts.tensors))
+        if alone:
             _learn_backward(op, histories, parts.tensors)
+    bounds = index_bounds(nodes, given) if alone and op.may_fail else []
     described = []
     for y in parts.tensors:
         memory = tracer.cell(y).memory
@@ -120,7 +128,9 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
             return Code(f"{source.call(layout, [_form(item), shape], {})}.blank()")
         if type(item) in (list, tuple):
             return type(item)(map(spelled, item))
-        return resolved(expression(item)) if isinstance(item, torch.SymInt) else item
+        if isinstance(item, torch.SymInt):
+            item = expression(item)
+        return resolved(item) if isinstance(item, sympy.Basic) else item
 
     results = [
         source.call(
@@ -131,8 +141,10 @@ def _observed(trace: Trace, whole: Structure) -> Callable[[tuple[int, ...]], Out
     calls = [source.call(draw, [op, *spelled(args)], kwargs) for op, args, kwargs in drawing]
     draw_all = Code(f"lambda: {source.text(calls)}") if calls else None
     fields = source.name_of(parts.template), spelled(parts.numbers), results, written, draw_all
+    counted = source.call(work, spelled(counts(nodes)), {}), spelled(bounds)
     kept = [symbol for symbol in free if resolved(symbol) == symbol]
-    source.lines = [f"{source.text(kept)} = sizes", f"return {source.call(Outcome, fields, {})}"]
+    outcome = source.call(Outcome, [*fields, *counted], {})
+    source.lines = [f"{source.text(kept)} = sizes", f"return {outcome}"]
     return source.function("sizes")
 
 
@@ -146,10 +158,6 @@ def _form(tensor: Tensor) -> Form:
     return form_of(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad)
 
 
-def _may_fail(node: Any) -> bool:
-    return any(value.dtype in (torch.int32, torch.int64) for value in node.reads())
-
-
 def _learn_backward(op: NotedOp, histories: Sequence[Any], results: Sequence[Tensor]) -> None:
     """With several results, a backward pass from one need not go through all of the call."""
     attached = [y for y in results if y.requires_grad]
@@ -157,3 +165,4 @@ def _learn_backward(op: NotedOp, histories: Sequence[Any], results: Sequence[Ten
         nodes = set(nodes_below([attached[0].grad_fn]))
         op.through = [i for i, node in enumerate(histories) if node in nodes]
         op.saves = any(map(saves_tensors, nodes))
+        op.node_name = type(attached[0].grad_fn).__name__

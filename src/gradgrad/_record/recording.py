@@ -6,7 +6,7 @@ work that the user's code has dropped is freed, and never becomes a part of any 
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +18,9 @@ from gradgrad._ir.location import Location, at_line
 from gradgrad._record.layouts import Form
 from gradgrad._record.ops import NotedOp
 from gradgrad._record.scalars import Scalar
+from gradgrad._record.snapshots import Snapshot
 from gradgrad._record.templates import Parts
+from gradgrad._record.work import NO_WORK, Work
 from gradgrad._torch.tracing import version
 
 next_serial = itertools.count(1).__next__
@@ -33,21 +35,26 @@ class Slot:
     """
 
     data: Tensor | None = None  # Its contents, once known. No user's code ever holds this tensor.
-    tensor: Any = None  # The same with a history: the real tensor, or a result of a program.
+    history: Any = None  # Of a computed result that requires grad: where its history is kept.
     inside: Sequence["Slot"] = ()  # Of a derivative: the values that it passes back through.
     spent = False  # Whether a backward pass has freed a part of its history.
-    where: Location | None = None  # Kept only if data can make the call fail, or for a dump.
-    # Of a result: when `tensor` was made, and its place in the structure that computed it.
-    era, position = -1, -1
+    where: Location | None = None  # Kept only where an error or a dump may need it.
+    place = -1  # On the cursor's trail.
+    # The structure of the last recording that computed it, and its position there.
     structure: "Structure | None" = None
-    # Of a real tensor: how to tell that it has changed.
-    version, checked, memory, lent = 0, 0, 0, False
-    history: tuple[Any, Tensor] | None = None  # Its node, and a copy that leads to that node.
+    position = -1
+    snapshot: Snapshot = None  # type: ignore[assignment]  # Of a real tensor, or a lent result.
+    extent: tuple[int, int] | None = None  # Of real indices: the least and the greatest.
 
     def __init__(
-        self, op: NotedOp | None, args: Sequence["Slot"], numbers: Sequence[Any], layout: Any
+        self,
+        op: NotedOp | None,
+        args: Sequence["Slot"],
+        numbers: Sequence[Any],
+        layout: Any,
+        work: Work = NO_WORK,
     ) -> None:
-        self.op, self.args, self.numbers, self.layout = op, args, numbers, layout
+        self.op, self.args, self.numbers, self.layout, self.work = op, args, numbers, layout, work
         self.serial = next_serial()
 
 
@@ -99,15 +106,16 @@ class Structure:
         numbers: Sequence[Any],
         outputs: Sequence[int],
         after: Callable[[int, Any], Any] | None = None,
+        lines: Sequence[Location | None] = (),
     ) -> list[Tensor]:
         """Make the calls, and give the values at `outputs`. `after` may replace each result."""
         values: list[Any] = [*[None] * len(self.calls), *reversed(inputs)]
         last_use = {arg: index for index, (_, args) in enumerate(self.calls) for arg in args}
         last_use.update(dict.fromkeys(outputs, -1))
-        start = self.sizes
+        start, lines = self.sizes, lines or self.lines
         for index, (op, args) in enumerate(self.calls):
             end = start + len(op.scalars)
-            run = at_line(self.lines[index])(op.run) if self.lines else op.run
+            run = at_line(lines[index])(op.run) if lines and lines[index] else op.run
             result = run([values[arg] for arg in args], numbers[start:end])
             result = result if isinstance(result, Tensor) else Parts([result]).tensors
             for arg, contents in (
@@ -127,26 +135,44 @@ structure = lru_cache(_KEPT_STRUCTURES)(Structure)
 
 
 class Recording:
-    """`calls` as a pure function of `inputs` and `numbers`. The first inputs are `given`."""
+    """`calls`, in their order, as a pure function of `inputs` and `numbers`."""
 
-    __slots__ = ("calls", "inputs", "numbers", "positions", "structure")
-
-    def __init__(self, calls: Iterable[Slot], given: Iterable[Slot] = ()) -> None:
-        self.calls = sorted(calls, key=by_serial)
-        positions = self.positions = dict(zip(self.calls, itertools.count(), strict=False))
-        inputs = self.inputs = [slot for slot in dict.fromkeys(given) if slot not in positions]
-        positions.update(zip(inputs, itertools.count(-1, -1), strict=False))
-        key: list[Any] = []
+    def __init__(self, calls: Sequence[Slot], inputs: Sequence[Slot], structure: Structure) -> None:
+        self.calls, self.inputs, self.structure = calls, inputs, structure
         numbers: list[Any] = []
-        for slot in self.calls:
-            key.append(slot.op)
+        for slot in inputs:
+            numbers += slot.layout.shape
+        for slot in calls:
             numbers += slot.numbers
-            for arg in slot.args:
-                if arg not in positions:
-                    inputs.append(arg)
-                    positions[arg] = -len(inputs)
-                key.append(positions[arg])
-        self.numbers = (*[n for slot in inputs for n in slot.layout.shape], *numbers)
-        self.structure = structure(tuple(key), tuple([slot.layout.form for slot in inputs]))
+        self.numbers = tuple(numbers)
         if DUMPED:
-            self.structure.lines = [slot.where for slot in self.calls]
+            structure.lines = [slot.where for slot in calls]
+
+    @cached_property
+    def positions(self) -> dict[Slot, int]:
+        positions = dict(zip(self.calls, itertools.count(), strict=False))
+        positions.update(zip(self.inputs, itertools.count(-1, -1), strict=False))
+        return positions
+
+    def work(self) -> Work:
+        return Work(*map(sum, zip(NO_WORK, *(slot.work for slot in self.calls), strict=True)))
+
+
+def cut(calls: Iterable[Slot], given: Iterable[Slot] = ()) -> Recording:
+    """The recording of `calls`. Its first inputs are those of `given` that are not among them."""
+    calls = sorted(calls, key=by_serial)
+    positions = dict(zip(calls, itertools.count(), strict=False))
+    inputs = [slot for slot in dict.fromkeys(given) if slot not in positions]
+    positions.update(zip(inputs, itertools.count(-1, -1), strict=False))
+    key: list[Any] = []
+    for slot in calls:
+        key.append(slot.op)
+        for arg in slot.args:
+            if arg not in positions:
+                inputs.append(arg)
+                positions[arg] = -len(inputs)
+            key.append(positions[arg])
+    forms = tuple([slot.layout.form for slot in inputs])
+    recording = Recording(calls, inputs, structure(tuple(key), forms))
+    recording.positions = positions
+    return recording

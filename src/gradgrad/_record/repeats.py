@@ -1,130 +1,258 @@
-"""A short way to note a call whose like has been noted before, as most of a training step's are.
+"""The short way to note a call whose like has been noted before, as most of a step's are.
 
-It decides nothing itself. It watches the full way note a call, and if that only added one slot for
-the call's own tensors, it does the same for later calls with the same signature.
+It decides nothing itself. It watches the full way note a call, and if that did no more than add the
+call, it does the same for later calls that agree with it in all that the full way looks at:
+
+- their *pattern*: the function, the containers, the literals, and the class of each tensor. A
+  generated guard tests this, and the cursor says which pattern to try first;
+- the settings, the twins, the layouts of the tensors, and the numbers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import lru_cache
+from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
-from gradgrad._ir.dump import DUMPED
-from gradgrad._ir.location import user_location
+from gradgrad._autodiff.scope import scope
+from gradgrad._effects.signals import holding_signals
 from gradgrad._record.layouts import Layout
-from gradgrad._record.ops import NotedOp, ViewCall, settings
-from gradgrad._record.placeholders import HANDLES, Placeholder, placeholder, real_class
-from gradgrad._record.recording import Slot
-from gradgrad._record.session import Session
+from gradgrad._record.ops import NotedOp, ViewCall, is_one_tensor, settings
+from gradgrad._record.outcomes import CannotWait, outcome_or_stop
+from gradgrad._record.placeholders import HANDLES, Placeholder, real_class
+from gradgrad._record.recorder import Noted, Recorder
 from gradgrad._record.templates import LITERALS, SEQUENCES
-from gradgrad._torch.placeholders import subclasses_are_on
+from gradgrad._record.variants import Outcome
+from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.placeholders import PLAIN, subclasses_are_on, watcher
 
-_KEPT_SIGNATURES = 1024
+_KEPT_CALLS, _KEPT_PATTERNS = 2048, 64
+
+_is_watched = watcher()
+_layout = attrgetter("layout")
 
 
 class _KnownCall(NamedTuple):
     op: NotedOp
-    numbers: Any
-    layout: Layout
+    outcome: Outcome
     kind: type[Tensor]
+    numbers: tuple[Any, ...] | None  # Only if a rule has changed those of the call.
+    is_single: bool  # Whether it gives one new tensor, and has no indices to test.
     view: ViewCall | None
 
 
-# Such as `contiguous` or `to`, where there is nothing to do.
-_ITSELF: Any = object()
-# By function, and then by signature.
-Repeats = dict[tuple[Any, ...], _KnownCall]
-REPEATS: dict[Any, Repeats] = {}
+class _Pattern:
+    def __init__(self, func: Any, guard: Callable[..., Any], real: list[int], count: int) -> None:
+        self.func, self.guard = func, guard
+        self.real, self.is_all_real = real, len(real) == count
+        # Whether every number has been an operand that a program can take as an input.
+        self.ignores_numbers = False
+        self.calls: dict[tuple[Any, ...], _KnownCall] = {}
+        # Of the calls that no rule has looked at, by their forms in place of layouts and numbers.
+        self.ops: dict[tuple[Any, ...], tuple[NotedOp, type[Tensor]]] = {}
+
+    def add(self, key: tuple[Any, ...], known: _KnownCall) -> _KnownCall:
+        if len(self.calls) >= _KEPT_CALLS:
+            self.calls = {}
+        self.calls[key] = known
+        return known
+
+    def for_other_sizes(self, key: tuple[Any, ...], numbers: tuple[Any, ...]) -> _KnownCall | None:
+        """A neighbour list, say, gives most calls new sizes at each step."""
+        if (found := self.ops.get(_by_forms(key))) is None:
+            return None
+        (op, kind), layouts = found, key[3:]
+        try:
+            outcome = outcome_or_stop(op, layouts, numbers)
+        except CannotWait:
+            return None
+        if outcome.written or outcome.draw is not None or op.raises:
+            return None
+        return self.add(key, _known_call(op, outcome, kind, layouts, numbers, None))
 
 
-def _add(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
-    """Add `items` to `key`, but for their tensors' layouts. `False` if one is of no known kind."""
-    for item in items:
+def _by_forms(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *key[:2], *[layout.form for layout in key[3:]]
+
+
+def _known_call(
+    op: NotedOp,
+    outcome: Outcome,
+    kind: type[Tensor],
+    layouts: tuple[Layout, ...],
+    numbers: tuple[Any, ...],
+    fixed: tuple[Any, ...] | None,
+) -> _KnownCall:
+    is_single = is_one_tensor(outcome.template) and not (
+        outcome.bounds or outcome.results[0].is_base
+    )
+    base = outcome.results[0].base if is_single else None
+    view = None if base is None else ViewCall(op, numbers, base, layouts, None)
+    return _KnownCall(op, outcome, kind, fixed, is_single, view)
+
+
+# By function, and then by guard.
+PATTERNS: dict[Any, dict[Callable[..., Any], _Pattern]] = {}
+
+
+@holding_signals
+def note_again(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """The result of the call, or `None` if it has to go the full way."""
+    turn = recorder.cursor.at
+    pattern = turn.expected
+    if (
+        pattern is None
+        or pattern.func is not func
+        or (found := pattern.guard(recorder, args, kwargs)) is None
+    ):
+        for pattern in [*PATTERNS[func].values()]:
+            if (found := pattern.guard(recorder, args, kwargs)) is not None:
+                turn.expected = pattern
+                break
+        else:
+            return None
+    if scope.eager or recorder.resting or _is_watched() or recorder.is_due():
+        return None
+    tensors, slots, numbers = found
+    state = settings()
+    if pattern.real:
+        if (pattern.is_all_real and not recorder.starts(func, tensors)) or not recorder.may_note():
+            return None
+        with without_function_modes():
+            for index in pattern.real:
+                slot = slots[index] = recorder.inputs.slot(tensors[index], of_a_table=False)
+                if slot is None:
+                    return None
+    key = state, registry_version(), pattern.ignores_numbers or numbers, *map(_layout, slots)
+    if (known := pattern.calls.get(key) or pattern.for_other_sizes(key, numbers)) is None:
+        return None
+    op, outcome, kind, fixed, is_single, view = known
+    numbers = numbers if fixed is None else fixed
+    if is_single:
+        slot = recorder.append(op, slots, numbers, outcome.results[0].layout, outcome.work)
+        tensor, handle = recorder.placeholders.make(slot, kind)
+        if view is not None:
+            handle.show(tensors[view.base], slots[view.base], view)
+        return tensor
+    if outcome.bounds and not recorder.indices_fit(slots, outcome):
+        return None
+    return recorder.results(op, tensors, slots, numbers, outcome, kind)
+
+
+def learn(recorder: Recorder, func: Any, args: Any, kwargs: Any, has_rule: bool) -> None:
+    """The full way has just noted this call, as `recorder.last`, and has done nothing else."""
+    noted: Noted = recorder.last  # type: ignore[assignment]
+    writer = _GuardWriter()
+    if noted.op.raises or not writer.add_call(args, kwargs):
+        return
+    guard = _guard(tuple(writer.lines), *writer.constants)
+    if (found := guard(recorder, args, kwargs)) is None:
+        return
+    tensors, _, numbers = found
+    if [*map(id, tensors)] != noted.tensors:
+        return
+    patterns = PATTERNS.setdefault(func, {})
+    is_own = [*map(repr, numbers)] == [*map(repr, noted.numbers)]
+    are_operands = is_own and not has_rule and all(noted.op.scalars)
+    if (pattern := patterns.get(guard)) is None:
+        if len(patterns) >= _KEPT_PATTERNS:
+            del patterns[next(iter(patterns))]
+        pattern = patterns[guard] = _Pattern(func, guard, writer.real, len(tensors))
+        pattern.ignores_numbers = are_operands
+    if pattern.ignores_numbers and not are_operands:
+        pattern.calls, pattern.ignores_numbers = {}, False
+    layouts, own = tuple(map(_layout, noted.slots)), tuple(noted.numbers)
+    key = settings(), registry_version(), pattern.ignores_numbers or numbers, *layouts
+    pattern.add(
+        key, _known_call(noted.op, noted.outcome, noted.kind, layouts, own, None if is_own else own)
+    )
+    if is_own and not has_rule:
+        pattern.ops[_by_forms(key)] = noted.op, noted.kind
+
+
+class _GuardWriter:
+    """Writes `guard(recorder, args, kwargs)`, which gives the tensors, their slots and the numbers.
+
+    It gives `None` for a call of another pattern, and `None` for the slot of a real tensor.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.constants: list[Any] = []
+        self.real: list[int] = []
+        self._tensors: list[str] = []
+        self._slots: list[str] = []
+        self._numbers: list[str] = []
+        self._names = 0
+
+    def add_call(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """`False` if an argument is of no known kind."""
+        self._refuse(f"[*(kwargs or ())] != {[*kwargs]!r}" if kwargs else "kwargs")
+        if not (self._items("args", args) and self._items("kwargs.values()", kwargs.values())):
+            return False
+        lists = ("".join(f"{x}, " for x in each) for each in (self._tensors, self._slots))
+        self.lines.append("return ({}), [{}], ".format(*lists) + f"({''.join(self._numbers)})")
+        return True
+
+    def _refuse(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: return None")
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
+
+    def _items(self, source: str, items: Any) -> bool:
+        names = [f"x{self._names + i}" for i in range(len(items))]
+        self._names += len(items)
+        if not source.startswith(("kwargs", "(")):
+            self._refuse(f"len({source}) != {len(items)}")
+        if names:
+            self.lines.append(f"{', '.join(names)}, = {source}")
+        return all(map(self._item, names, items))
+
+    def _item(self, name: str, item: Any) -> bool:
         kind = type(item)
-        key.append(kind)
-        if kind is Placeholder:
-            tensors.append(item)
-        elif kind is int or kind in LITERALS:
-            key.append(item)
-        elif kind is float:
-            key.append(item or str(item))  # Zero has a sign.
+        self._refuse(f"type({name}) is not {self._constant(kind)}")
+        if kind in LITERALS:
+            self._refuse(f"{name} != {self._constant(item)}")
         elif kind is slice:
-            if not _add((item.start, item.stop, item.step), key, tensors):
-                return False
+            parts = item.start, item.stop, item.step
+            return self._items(f"({name}.start, {name}.stop, {name}.step)", parts)
         elif kind in SEQUENCES:
-            key.append(len(item))
-            if not _add(item, key, tensors):
-                return False
+            return self._items(name, item)
         elif isinstance(item, Tensor):
-            tensors.append(item)
-            key.append(subclasses_are_on())
+            self._tensor(name, item)
+        elif kind is int or kind is float:
+            self._numbers.append(f"{name}, ")
+        elif isinstance(item, Real) and kind.__module__ == "numpy":
+            self._numbers.append(f"{'int' if isinstance(item, Integral) else 'float'}({name}), ")
         else:
             return False
-    return True
+        return True
 
-
-def _signature(
-    session: Session, args: Any, kwargs: Any
-) -> tuple[tuple[Any, ...], list[Tensor], list[Slot]] | None:
-    """Only a call that takes a placeholder has one."""
-    key: list[Any] = [settings(), registry_version()]
-    tensors: list[Tensor] = []
-    if not _add(args, key, tensors):
-        return None
-    if kwargs:
-        key += kwargs
-        if not _add(kwargs.values(), key, tensors):
-            return None
-    if HANDLES.keys().isdisjoint(map(id, tensors)):
-        return None
-    slots = []
-    for tensor in tensors:
-        if (handle := HANDLES.get(id(tensor))) is None:
-            if (slot := session.inputs.slot_if_dense(tensor)) is None:
-                return None
-        elif handle.owner is session and (handle.memory is None or session.shows(handle.memory)):
-            slot = handle.slot
+    def _tensor(self, name: str, tensor: Tensor) -> None:
+        if real_class(type(tensor)) not in PLAIN:
+            # A subclass's own handler turns subclasses off to make the plain call.
+            self._refuse(f"subclasses_are_on() is not {subclasses_are_on()}")
+        if isinstance(tensor, Placeholder):
+            self.lines.append(f"handle = handle_of(id({name}))")
+            self._refuse("handle is None or handle.owner is not recorder or handle.slot.spent")
+            self._refuse("handle.memory is not None and not recorder.shows(handle.memory)")
+            self.lines.append(f"{name}_slot = handle.slot")
+            self._slots.append(f"{name}_slot")
         else:
-            return None
-        slots.append(slot)
-        key.append(slot.layout)
-    return tuple(key), tensors, slots
+            self.real.append(len(self._tensors))
+            self._slots.append("None")
+        self._tensors.append(name)
 
 
-def note_again(session: Session, repeats: Repeats, args: Any, kwargs: Any) -> Tensor | None:
-    """The result of the call, or `None` if it has to go the full way."""
-    if session.is_due() or (signature := _signature(session, args, kwargs)) is None:
-        return None
-    key, tensors, slots = signature
-    if (repeat := repeats.get(key)) is None:
-        return None
-    if repeat is _ITSELF:
-        return tensors[0]
-    op, numbers, layout, kind, view = repeat
-    session.noted += 1
-    slot = Slot(op, slots, numbers, layout)
-    if op.may_fail or DUMPED:
-        slot.where = user_location()
-    tensor, handle = placeholder(slot, session, kind)
-    if view is not None:
-        handle.show(tensors[view.base], slots[view.base], view)
-    return tensor
-
-
-def learn(session: Session, func: Any, args: Any, kwargs: Any, result: Any, start: int) -> None:
-    """The full way has just given `result`, and added one slot since the serial `start`."""
-    handle = HANDLES.get(id(result))
-    if handle is None or (signature := _signature(session, args, kwargs)) is None:
-        return
-    slot, (key, tensors, slots) = handle.slot, signature
-    is_itself = len(tensors) == 1 and result is tensors[0] and slot.serial < start
-    if not is_itself and (
-        slot.op is None or slot.args != slots or any(result is tensor for tensor in tensors)
-    ):
-        return
-    if len(repeats := REPEATS.setdefault(func, {})) >= _KEPT_SIGNATURES:
-        repeats.clear()
-    view = handle.path[-1] if handle.path else None
-    made = slot.op, slot.numbers, slot.layout, real_class(type(result)), view
-    repeats[key] = _ITSELF if is_itself else _KnownCall(*made)  # type: ignore[arg-type]
+@lru_cache(4096, typed=True)
+def _guard(lines: tuple[str, ...], *constants: Any) -> Callable[..., Any]:
+    names: dict[str, Any] = {f"c{index}": value for index, value in enumerate(constants)}
+    names.update(handle_of=HANDLES.get, subclasses_are_on=subclasses_are_on)
+    source = "\n    ".join(["def guard(recorder, args, kwargs):", *lines])
+    exec(compile(source, "<frozen gradgrad>", "exec"), names)
+    return names.pop("guard")

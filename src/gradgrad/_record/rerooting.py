@@ -51,7 +51,7 @@ class NewLeaves:
             return self._origins[id(source)][1]
         if not isinstance(source, Slot):
             return ()
-        return [source.tensor] if source.op is None else values_among(source.op.name, source.args)
+        return values_among(source.op.name, source.args) if source.op else [source.snapshot.tensor]
 
 
 def sources(tensors: Iterable[Tensor]) -> list[_Source]:

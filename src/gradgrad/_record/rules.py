@@ -1,6 +1,6 @@
 """The functions that are not simply probed and noted.
 
-A rule takes the session, the function and its arguments. It may return `NotImplemented` to have
+A rule takes the recorder, the function and its arguments. It may return `NotImplemented` to have
 the call noted as usual, or raise `CannotWait`.
 """
 
@@ -11,34 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradgrad._effects.calls import BACKWARD, is_users_call
+from gradgrad._effects.calls import BACKWARD, READS, is_users_call, spellings
 from gradgrad._record import derivatives
 from gradgrad._record.callers import only_tests_for_none
-from gradgrad._record.placeholders import (
-    HANDLES,
-    READS,
-    Memory,
-    read,
-    repoint,
-    value_of,
-)
-from gradgrad._record.session import CannotWait, Session
+from gradgrad._record.layouts import Axis
+from gradgrad._record.ops import Function
+from gradgrad._record.outcomes import CannotWait, NeedsValues
+from gradgrad._record.placeholders import HANDLES, Memory, Placeholder, read, repoint
+from gradgrad._record.recorder import Recorder
 from gradgrad._record.templates import Constant, Parts
-from gradgrad._torch.placeholders import without_subclasses
+from gradgrad._torch.placeholders import with_suffix, without_subclasses
 from gradgrad._trace.refusal import Untraceable
 
-Rule = Callable[[Session, Any, Any, dict[str, Any]], Any]
+Rule = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
 RULES: dict[Any, Rule] = {
     torch.autograd.grad: derivatives.grad,
     **dict.fromkeys(BACKWARD, derivatives.backward),
-    **dict.fromkeys(READS, lambda session, func, args, kwargs: read(func, args, kwargs)),
+    **dict.fromkeys(READS, lambda recorder, func, args, kwargs: read(func, args, kwargs)),
 }
-
-
-def spellings(names: str) -> list[Any]:
-    owners = (torch, Tensor, F)
-    return [getattr(owner, n) for n in names.split() for owner in owners if hasattr(owner, n)]
 
 
 def _rule(*funcs: Any) -> Callable[[Rule], Rule]:
@@ -53,22 +44,22 @@ def _attribute(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
-def _noted(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
-    return session.note(func, Parts((*args, kwargs)))
+def _noted(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
+    return recorder.note(func, Parts((*args, kwargs)))
 
 
 @_rule(Tensor.__format__)
-def _format(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if args[0].dim():
         raise CannotWait(Untraceable("prints a tensor with its history", "Detach it first."))
     return read(func, args, kwargs)
 
 
 @_rule(*map(_attribute, ("is_leaf", "grad", "retains_grad", "grad_fn")))
-def _history(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _history(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, handle = func.__self__.__name__, HANDLES.get(id(args[0]))
     if handle is not None:
-        session.note_history_asked()
+        recorder.note_history_asked()
         attached = handle.slot.layout.requires_grad
         is_leaf = not attached or getattr(handle.slot.op, "func", None) is leaf
         if name == "is_leaf":
@@ -77,43 +68,43 @@ def _history(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> 
             return None if is_leaf else True
         if attached and name != "retains_grad":
             raise CannotWait(Untraceable(f"reads .{name} of a result"))
-    session.real_calls += 1
+    recorder.escapes += 1
     with without_subclasses():
         return func(*args)
 
 
 @_rule(*spellings("empty_like new_empty new_tensor new rand_like randn_like randint_like"))
-def _needs_only_a_layout(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _needs_only_a_layout(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handle = HANDLES.get(id(args[0])) if args else None
     if handle is None or len(Parts((args, kwargs)).tensors) > 1:
         raise CannotWait(Untraceable("makes a tensor from another"))
     blank = handle.slot.layout.blank()
-    return session.draw_for_user(lambda: func(blank, *args[1:], **kwargs))
+    return recorder.draw_for_user(lambda: func(blank, *args[1:], **kwargs))
 
 
 @_rule(*spellings("zeros_like ones_like full_like new_zeros new_ones new_full"))
-def _filled(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _filled(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("requires_grad"):
-        return _needs_only_a_layout(session, func, args, kwargs)
+        return _needs_only_a_layout(recorder, func, args, kwargs)
     return NotImplemented
 
 
 @_rule(F.dropout)
-def _dropout(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _dropout(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The mask is an input, so a rate that changes needs no new program."""
     (x,), options = args, {**kwargs, "inplace": False}
     if not options["training"] or not 0 < options["p"] < 1:
         return NotImplemented
-    layout = session.slots([x])[0].layout
-    (mask,) = session.draw(lambda: [func(layout.blank().fill_(1), **options)])
-    return _noted(session, Tensor.mul_ if kwargs["inplace"] else Tensor.mul, x, mask)
+    layout = recorder.slots([x])[0].layout
+    (mask,) = recorder.draw(lambda: [func(layout.blank().fill_(1), **options)])
+    return _noted(recorder, Tensor.mul_ if kwargs["inplace"] else Tensor.mul, x, mask)
 
 
 @_rule(*spellings("pow pow_ __pow__ __ipow__"))
-def _power(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _power(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """With a tensor for a whole exponent, higher derivatives at zero would be NaN."""
     if len(args) == 2 and type(args[1]) in (int, float) and args[1] % 1 == 0:
-        return _noted(session, func, args[0], Constant(args[1]), **kwargs)
+        return _noted(recorder, func, args[0], Constant(args[1]), **kwargs)
     return NotImplemented
 
 
@@ -122,27 +113,28 @@ def leaf(x: Tensor) -> Tensor:
 
 
 @_rule(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _set_requires_grad(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, wanted = args[0], next(iter((*args[1:], *kwargs.values())), True)
     result = x if func is Tensor.requires_grad_ else None
-    session.note_history_asked()
+    recorder.note_history_asked()
     with without_subclasses():
         if wanted is True and x.requires_grad:
             return result
-    session.slots([x])
-    if session.nestings and wanted is True and is_users_call(["gradgrad._record"]):
-        for nesting in session.nestings:
+    recorder.slots([x])
+    if recorder.nestings and wanted is True and is_users_call(["gradgrad._record"]):
+        for nesting in recorder.nestings:
             nesting.leaves.add(x)
     handle = HANDLES.get(id(x))
-    source = handle.memory.source if handle and handle.memory else None
+    old = handle.memory if handle else None
+    source = old.source if old and old.origin is None else None
     # The leaf can stay inside the program, where nothing needs its gradient, if it is soon dropped.
-    if handle is None or wanted is not True or (source is None and not session.nestings):
+    if handle is None or wanted is not True or (source is None and not recorder.nestings):
         raise CannotWait(Untraceable("makes a leaf of a result"))
-    slot = HANDLES[id(new := _noted(session, leaf, x))].slot
+    slot = HANDLES[id(new := _noted(recorder, leaf, x))].slot
     memory = Memory(slot)
-    if handle.memory is not None and source is not None:
-        memory.origin = source, handle.path, handle.memory.root
-        session.leaves.append(handle)
+    if old is not None and source is not None:
+        memory.source, memory.origin, memory.real = source, handle.path, old.root
+        recorder.leaves.append((handle, memory))
     del new
     repoint(handle, slot)
     handle.join(memory)
@@ -150,20 +142,19 @@ def _set_requires_grad(session: Session, func: Any, args: Any, kwargs: dict[str,
 
 
 @_rule(*spellings("squeeze_ unsqueeze_ t_ transpose_"))
-def _reshape_in_place(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _reshape_in_place(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handle = HANDLES.get(id(args[0]))
-    if handle is None or (
-        handle.memory and (handle.memory.origin or handle.memory.home is not None)
-    ):
+    memory = handle and handle.memory
+    if handle is None or (memory and (memory.origin is not None or memory.home is not None)):
         raise CannotWait(Untraceable("changes the shape of a tensor in place"))
-    view = _noted(session, getattr(Tensor, func.__name__[:-1]), *args, **kwargs)
+    view = _noted(recorder, getattr(Tensor, func.__name__[:-1]), *args, **kwargs)
     new = HANDLES[id(view)]
     repoint(handle, new.slot)
     handle.join(new.memory, new.path)
     return args[0]
 
 
-def _positions(index: Any) -> list[Any]:
+def _positions(recorder: Recorder, index: Any) -> list[Any]:
     """A mask as the positions that it picks, so that the result's shape is known."""
     if isinstance(index, list) and len(index) > 8 and all(type(n) is int for n in index):
         return [torch.tensor(index)]
@@ -172,9 +163,9 @@ def _positions(index: Any) -> list[Any]:
     if isinstance(index, Tensor):
         with without_subclasses():
             if index.dtype is torch.bool and index.dim():
-                return list(value_of(index).nonzero(as_tuple=True))
+                return list(recorder.contents(index).nonzero(as_tuple=True))
             if not index.dim() and index.dtype in (torch.int32, torch.int64):
-                return [int(value_of(index))]
+                return [int(recorder.contents(index))]
     return [index]
 
 
@@ -194,7 +185,7 @@ def _masks_fit(x: Tensor, items: tuple[Any, ...]) -> bool:
 
 
 @_rule(Tensor.__getitem__, Tensor.__setitem__)
-def _index(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, index, *new = args
     items = index if type(index) is tuple else (index,)
     if all(type(item) in (int, slice) or item is None or item is ... for item in items):
@@ -205,31 +196,80 @@ def _index(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> An
             return NotImplemented
         if not _masks_fit(x, items):
             raise CannotWait(Untraceable("indexes with a mask of another shape"))
-    positions = [position for item in items for position in _positions(item)]
+    positions = [position for item in items for position in _positions(recorder, item)]
     if len(positions) == len(items) and all(a is b for a, b in zip(items, positions, strict=True)):
         return NotImplemented
-    session.real_calls += 1
-    return _noted(session, func, x, tuple(positions), *new)
+    recorder.escapes += 1
+    return _noted(recorder, func, x, tuple(positions), *new)
 
 
 @_rule(*spellings("masked_select"))
-def _masked_select(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) != 2 or kwargs or args[0].shape != args[1].shape or not args[0].dim():
+def _masked_select(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) != 2 or kwargs or args[1].dtype is not torch.bool or not args[0].dim():
         return NotImplemented
-    return _index(session, Tensor.__getitem__, args, {})
+    x, mask = args
+    pairs = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+    if mask.dim() > x.dim() or any(own not in (1, wanted) for own, wanted in pairs):
+        return NotImplemented
+    # Along the axes that the mask lacks, each slice is picked from alike.
+    mask = recorder.contents(mask).expand(x.shape[-max(mask.dim(), 1) :])
+    picked = _noted(recorder, Tensor.__getitem__, x, (..., *mask.nonzero(as_tuple=True)))
+    return _noted(recorder, Tensor.flatten, picked)
 
 
 @_rule(*spellings("repeat_interleave"))
-def _repeat_interleave(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _repeat_interleave(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     repeats = kwargs.get("repeats", args[1] if args[1:] else None)
     if not isinstance(repeats, Tensor) or repeats.numel() < 2 or kwargs.get("output_size"):
         return NotImplemented
-    session.real_calls += 1
-    return _noted(session, func, *args, **{**kwargs, "output_size": int(value_of(repeats).sum())})
+    size = int(recorder.contents(repeats).sum())
+    return _noted(recorder, func, *args, **{**kwargs, "output_size": size})
+
+
+@_rule(torch.tensor, torch.as_tensor)
+def _from_numbers(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """PyTorch reads each tensor in a list as a number, so the result has no history."""
+    if not args or type(args[0]) not in (list, tuple):
+        return NotImplemented
+    items, options = args[0], {name: x for name, x in kwargs.items() if x is not None}
+    are_alike = all(id(x) in HANDLES and x.dtype is items[0].dtype and not x.dim() for x in items)
+    # By default, the result is made on the CPU.
+    if not (are_alike and items[0].is_cpu) or args[1:] or not options.keys() <= {"dtype", "device"}:
+        raise NeedsValues
+    return _noted(recorder, _numbers_in, items, **options)
+
+
+def _numbers_in(items: list[Tensor], **options: Any) -> Tensor:
+    return torch.stack(items).detach().to(**options)
+
+
+@_rule(Tensor.stride)
+def _stride(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A layout does not keep the width of a gap, so a slice has to be real to answer."""
+    handle = HANDLES.get(id(args[0]))
+    if handle is None or Axis.SPACED in handle.slot.layout.form.axes:
+        raise CannotWait(Untraceable("asks a slice for its strides"))
+    with without_subclasses():
+        return func(*args, **kwargs)
+
+
+@_rule(Tensor.__repr__)
+def _show(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A printed loss has only to be read, since the probe has seen the name of its node."""
+    handle = HANDLES.get(id(args[0]))
+    op = handle and type(args[0]) is Placeholder and handle.slot.op
+    if not handle or not op or (handle.slot.layout.requires_grad and not _is_named(op)):
+        raise CannotWait(Untraceable("prints a tensor with its history", "Detach it first."))
+    suffix = f"grad_fn=<{op.node_name}>" if handle.slot.layout.requires_grad else ""
+    return with_suffix(func(recorder.value(handle), **kwargs), suffix)
+
+
+def _is_named(op: Any) -> bool:
+    return type(op) is Function and op.node_name.rstrip("0123456789").endswith("Backward")
 
 
 @_rule(*spellings("as_strided as_strided_ as_strided_scatter"))
-def _strided(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _strided(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handle = HANDLES.get(id(args[0]))
     if handle is None or handle.path:
         raise CannotWait(Untraceable("calls as_strided on a view or an input", "Clone it first."))
@@ -237,23 +277,23 @@ def _strided(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _needs_the_real_tensor(what: str, cure: str = "") -> Rule:
-    def rule(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def rule(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise CannotWait(Untraceable(what, cure))
 
     return rule
 
 
 _HOOKS = "register_hook retain_grad register_post_accumulate_grad_hook"
-_MEMORY = """numpy __array__ __dlpack__ data_ptr untyped_storage storage stride storage_offset
-share_memory_ __reduce_ex__ __deepcopy__ __repr__ detach_ set_ record_stream apply_"""
+_MEMORY = """numpy __array__ __dlpack__ data_ptr untyped_storage storage storage_offset
+share_memory_ __reduce_ex__ __deepcopy__ detach_ set_ record_stream apply_"""
 _rule(*spellings(_HOOKS))(_needs_the_real_tensor("watches the gradient of a result"))
 _rule(*spellings(_MEMORY))(_needs_the_real_tensor("needs a result's own memory or history"))
 
 
 @_rule(_attribute("data"), Tensor.detach, torch.detach)
-def _detach(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _detach(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs["input"]
-    if id(x) in HANDLES or ((session.notes_all or session.nestings) and func is not _DATA):
+    if id(x) in HANDLES or ((recorder.notes_all or recorder.nestings) and func is not _DATA):
         return NotImplemented
     raise CannotWait(Untraceable("detaches a real tensor"))
 
@@ -261,5 +301,5 @@ def _detach(session: Session, func: Any, args: Any, kwargs: dict[str, Any]) -> A
 _DATA = _attribute("data")
 
 # Given a placeholder, these decide by the kinds, layouts and numbers of the arguments alone. One
-# that reads a mask or an index counts a real call.
+# that reads a mask or an index counts that as an escape.
 BY_SIGNATURE = frozenset({_filled, _power, _index, _detach})

@@ -82,7 +82,7 @@ def _draws_for_every_step(
     """Repeat the step's draws in eager mode's order. Also gives their places among its inputs."""
     if not noise.draws:
         return (), []
-    free = {id(slot.tensor): place for place, slot in enumerate(captured.free)}
+    free = {id(s.snapshot.tensor): place for place, s in enumerate(captured.free) if not s.op}
     first = [y for _, made in noise.draws for y in made]
     used = [column for column, y in enumerate(first) if id(y) in free]
     done = [first]
@@ -95,10 +95,10 @@ def _draws_for_every_step(
         return [torch.stack([step[column] for step in steps]) for column in used]
 
     # To a scan around this one, the draws of all these steps are one draw.
-    for outer in mode.session.noises():
+    for outer in mode.recorder.noises():
         del outer.draws[-len(noise.draws) :]
     with without_innermost_mode():
-        return [str(free[id(first[column])]) for column in used], mode.session.draw(make)
+        return [str(free[id(first[column])]) for column in used], mode.recorder.draw(make)
 
 
 def _loop(body: Any, carries: Tensors, xs: Tensors, noise: Tensors, *rest: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradgrad._autodiff.scope import eagerly
 from gradgrad._record.mode import interrupted, recording_mode
-from gradgrad._record.session import CannotWait
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.templates import Constant, Parts
 from gradgrad._torch.interception import without_innermost_mode
 from gradgrad._torch.script_source import Translation, translated
@@ -46,8 +46,8 @@ def wrap_call(original: Any) -> Any:
                         return mode.note(_run, parts)
             except CannotWait as stop:
                 reason = stop.reason
-        mode.session.inputs.may_change()
-        with interrupted(mode.session, tensors, reason, uncompiled=False) as watch, eagerly():
+        mode.recorder.let_through()
+        with interrupted(mode.recorder, tensors, reason, uncompiled=False) as watch, eagerly():
             return watch(original.__get__(script)(*args, **kwargs))
 
     return call

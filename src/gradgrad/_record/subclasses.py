@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gradgrad._record.mode import recording_mode
+from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.placeholders import HANDLES, Placeholder, make_real, real_class
-from gradgrad._record.session import CannotWait
 from gradgrad._record.templates import Parts
 from gradgrad._torch.interception import without_innermost_mode
 from gradgrad._torch.placeholders import has_own_dispatch, is_dense, without_subclasses
@@ -26,7 +26,7 @@ def _noted_alias(x: Any, kind: type[Tensor]) -> Tensor | None:
             # An alias of the points, made at once, would put history between them and the loss.
             if id(x) in HANDLES or (x.requires_grad and torch.is_grad_enabled() and is_dense(x)):
                 try:
-                    return mode.session.note(_alias, Parts((x, {})), kind)
+                    return mode.recorder.note(_alias, Parts((x, {})), kind)
                 except CannotWait:
                     pass
     make_real([x])

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from gradgrad._record.layouts import Layout
+from gradgrad._record.work import Work
 from gradgrad._trace.refusal import Untraceable
 
 Made = TypeVar("Made")
@@ -29,6 +30,8 @@ class Outcome(NamedTuple):
     results: Sequence[ProbedTensor]
     written: Sequence[int]  # The arguments that the call writes to.
     draw: Callable[[], list[Tensor]] | None
+    work: Work
+    bounds: Sequence[tuple[int, int, int]]  # An argument that holds indices, and their range.
 
 
 Probe = Callable[[tuple[int, ...]], Outcome] | Untraceable

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gradgrad._effects.calls import DIFFERENTIATES
+from gradgrad._effects.calls import DESCRIBES, DIFFERENTIATES
 from gradgrad._effects.draws import DrawTape
 from gradgrad._effects.watchers import Arguments, Watcher
 from gradgrad._ir.graph import Loop, Value
@@ -21,10 +21,7 @@ from gradgrad._torch.standins import StandIn
 from gradgrad._trace.calls import CallMode
 from gradgrad._trace.tracer import current_tracer, is_ordinary
 
-_DESCRIBES = frozenset(
-    {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")}
-    | {Tensor.size, Tensor.dim, Tensor.is_floating_point}
-)
+_READS_NO_VALUES = DESCRIBES | {Tensor.grad.__get__}  # type: ignore[union-attr]
 
 
 def capture(
@@ -118,7 +115,7 @@ class _Lifting:
     def before(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        if func in _DESCRIBES or current_tracer() is not self._tape:
+        if func in _READS_NO_VALUES or current_tracer() is not self._tape:
             return args, kwargs
         args, kwargs = map_tensors(self.lifted, (args, kwargs))
         if func in DIFFERENTIATES and (

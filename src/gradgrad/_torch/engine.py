@@ -60,6 +60,15 @@ def saves_tensors(node: Node) -> bool:
     return any(isinstance(value, Tensor) for value in saved)
 
 
+def saves_its_result(result: Tensor) -> bool:
+    """Whether the derivative of the operator that made `result` is computed from `result`."""
+    if (node := result.grad_fn) is None:
+        return False
+    names = [name[4:] for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = node.saved_tensors if function_class(node) else [getattr(node, n) for n in names]  # type: ignore[attr-defined]
+    return any(isinstance(value, Tensor) and value.grad_fn is node for value in saved)
+
+
 def node_of(root: Any) -> Node | None:
     """The node of a tensor or a gradient edge."""
     return root.grad_fn if isinstance(root, Tensor) else root.node

@@ -41,6 +41,28 @@ _accessors: list[Any] = (
 _holds, _get, _put, _remove = _accessors
 
 
+def notice_hooks(function: Any) -> None:
+    """Have each node of a custom Function add to its list `hooks_noticed` when it gets a hook."""
+    kind = function._backward_cls
+
+    def noticing(name: str) -> Callable[..., Any]:
+        def register(node: Any, hook: Any) -> Any:
+            node.hooks_noticed.append(name)
+            return getattr(super(kind, node), name)(hook)
+
+        return register
+
+    # A tensor hands its node the table of its hooks when it gets the first.
+    for name in ("register_hook", "register_prehook", "_register_hook_dict"):
+        setattr(kind, name, noticing(name))
+
+
+def prehooks_of(node: Any) -> dict[int, Any]:
+    """The table that will hold each prehook that `node` is given."""
+    with node.register_prehook(print) as handle:
+        return handle.hooks_dict_ref()
+
+
 def roots_of_running_pass() -> Any:
     return _get(_ROOTS) if _holds(_ROOTS) else ()
 

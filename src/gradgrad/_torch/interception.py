@@ -28,6 +28,14 @@ def innermost_function_mode() -> TorchFunctionMode | None:
     return torch._C._get_function_stack_at(function_mode_count() - 1)
 
 
+def replace_function_mode(old: TorchFunctionMode, new: TorchFunctionMode) -> None:
+    modes = function_modes()
+    for _ in modes:
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(new if mode is old else mode)
+
+
 def in_dispatch_mode() -> bool:
     """Whether a dispatch mode, such as a tracer or fake tensors, is on."""
     return torch._C._len_torch_dispatch_stack() > 0

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.names import private
+from gradgrad._torch.tracing import TensorGuards
 
 STEP_LABEL = "Optimizer.step#"
 LABELS = (STEP_LABEL, "Optimizer.zero_grad#")
@@ -23,7 +24,6 @@ ADAM = import_module("torch.optim.adam")
 is_profiling = private("torch._C._autograd", "_profiler_enabled", lambda: True)
 
 _hooks = import_module("torch.optim.optimizer")
-_Guards = private("torch._C._dynamo.guards", "TensorGuards", False)
 _KERNELS = [private("torch", name, False) for name in ("_fused_adam_", "_fused_adamw_")]
 _C_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
@@ -46,7 +46,9 @@ class _CheckedGroup:
     """
 
     def __init__(self, kept: list[Tensor], grads: list[Tensor]) -> None:
-        self._guards = _Guards(*kept, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = TensorGuards(
+            *kept, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
         self._addresses = [*map(Tensor.data_ptr, kept)]
         self._grad_bytes = [grad.nbytes for grad in grads]
         # A tensor whose memory has been freed is at address 0, and so overlaps the first span.
@@ -77,7 +79,7 @@ _checked: dict[int, _CheckedGroup] = {}  # By the identity of the group's first 
 
 def fused_adam(params: list[Tensor], grads: list[Tensor], state: Any, options: Any) -> bool:
     """Update with the kernel, given the arguments of `torch.optim.adam.adam`, or give False."""
-    if not (_Guards and params and len(state) == 4 and _are_served(options)):
+    if not (TensorGuards and params and len(state) == 4 and _are_served(options)):
         return False
     means, squares, _, counters = state
     kept, key = [*params, *means, *squares, *counters], id(counters[0])

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradgrad._torch.isolation import isolated
-from gradgrad._torch.names import Private
+from gradgrad._torch.names import Private, private
 from gradgrad._torch.tracing import is_batched, without_autocast
 
 _C = Private("torch._C")
@@ -33,6 +33,7 @@ DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 NO_HANDLER = _C._disabled_torch_function_impl
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
+_add_suffixes = private("torch._tensor_str", "_add_suffixes")
 make_shell = Tensor._make_wrapper_subclass
 
 
@@ -73,18 +74,9 @@ def swap(a: Tensor, b: Tensor) -> None:
     _C._swap_tensor_impl(a, b)
 
 
-def is_exclusive(tensor: Tensor) -> bool:
-    """Whether this Python object is the only way to the tensor's memory."""
-    storage = tensor.untyped_storage()
-    users = tensor._use_count()  # type: ignore[attr-defined]
-    alone = users == 1 and not tensor._is_view() and not tensor.is_inference()
-    # One user is the tensor, and the other is `storage`.
-    return alone and _C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
-
-
-def is_lent(tensor: Tensor) -> bool:
-    """Whether NumPy or another process may write to `tensor`. Both pin the size of its memory."""
-    return not tensor.untyped_storage().resizable()
+def with_suffix(shown: str, suffix: str) -> str:
+    """The text of a tensor with one more remark, which goes where PyTorch would put it."""
+    return _add_suffixes(shown[:-1], [suffix] * bool(suffix), len("tensor("), False)
 
 
 def plain(tensor: Tensor) -> Tensor:

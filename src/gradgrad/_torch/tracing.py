@@ -30,6 +30,7 @@ graph_is_kept = private("torch._C._autograd", "_get_current_graph_task_keep_grap
 scaled = private("torch", "_foreach_mul", lambda tensors, by: [x * by for x in tensors])
 _is_legacy_batched = private("torch._C._functorch", "is_legacy_batchedtensor", lambda x: False)
 _DeviceContext = private("torch.utils._device", "DeviceContext", ())
+TensorGuards = private("torch._C._dynamo.guards", "TensorGuards", False)
 is_view = Tensor._is_view
 
 
@@ -68,6 +69,23 @@ def signatures(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
         )
         for x in tensors
     ]
+
+
+def alike_test(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test of whether others have the signatures of these bare leaves, and are all different."""
+    expected, count = signatures(tensors), len(tensors)
+    guards = None
+    if TensorGuards and tensors and all(x.layout is torch.strided for x in tensors):
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def are_alike(others: Sequence[Tensor]) -> bool:
+        if len(others) != count or len({*map(id, others)}) < count:
+            return False
+        if guards is None or not guards.check(*others):
+            return signatures(others) == expected
+        return not [x for x in others if not x.is_leaf or x._backward_hooks or x.__dict__]
+
+    return are_alike
 
 
 def is_batched(tensor: Tensor) -> bool:

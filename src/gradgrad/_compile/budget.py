@@ -1,0 +1,184 @@
+"""Deciding from counted work what is worth noting, and what is worth compiling.
+
+No clock and no cache has a say, so a run repeats to the bit. All figures are in the nominal
+microseconds of `_record/work.py`.
+
+A *step* is one turn of the user's loop. It starts with a noted call, and ends with a backward pass,
+or else when a line that has started a step before starts another. Each such line has an account of
+what its steps have gained. Where they keep losing, the recorder *rests*: it notes nothing for so
+many calls that the loss becomes a small share of their time.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from gradgrad._compile.programs import Built, Usage
+from gradgrad._compile.stages import CLOCKS
+from gradgrad._ir.location import user_location
+from gradgrad._record.recorder import Recorder
+from gradgrad._record.recording import Recording
+from gradgrad._record.work import BYTES_PER_MICROSECOND, PROBED, Work
+from gradgrad._rewrite.rewriting import weight_to_trace
+from gradgrad._trace.refusal import Untraceable
+
+# Whether to build a program for a recording now, later (`False`) or never. It is told whether a
+# backward pass is to follow.
+MayBuild: TypeAlias = Callable[[Recording, Usage, bool], bool | Untraceable]
+
+# What the recorder's own Python costs.
+_SHORT_NOTE, _FULL_NOTE, _REPLAYED_CALL = 3.0, 25.0, 8.0
+RUN, REPLAY = 40.0, 150.0
+# A backward pass takes about twice the work of what it differentiates.
+BACKWARD = 2
+
+_PATIENCE = 8  # Steps in a row that lose.
+_DEBT, _OVERDRAFT, _MOST_CREDIT = 1e6, 2e6, 2e6
+_REST_PER_DEBT, _EAGER_CALL = 30, 8.0
+_LONGEST_REST = 1 << 24
+_KEPT_ACCOUNTS, _FRAMES = 1024, 32
+_OUR_FOLDER = str(Path(__file__).parents[1] / "_")
+
+_BUILD, _BUILT_OPERATOR = 2e5, 2e3
+_SHORT_BUILD, _ALLOWANCE = 3e6, 6e6
+
+
+class Account:
+    def __init__(self) -> None:
+        self.balance = 0.0
+        self.rest = 0  # The calls that are left of it.
+        self.calls_in_a_step = 1
+        self._losses = self._rests = 0
+
+    def is_gaining(self) -> bool:
+        return self.balance > 0 and not self._losses
+
+    def overdraft(self) -> float:
+        """What one step may lose before it is given up. Much of that is only lost once."""
+        return _OVERDRAFT * 2**self._rests + max(self.balance, 0)
+
+    def add(self, gain: float, promise: float) -> None:
+        """A step has ended. It would have gained `promise` more with programs that are due."""
+        if gain > 0:
+            self.balance = min(max(self.balance, 0) + gain, _MOST_CREDIT)
+            self._losses = self._rests = 0
+            return
+        self.balance += gain
+        if gain + promise <= 0:
+            self._losses += 1
+            if self.balance < (0 if self._losses >= _PATIENCE else -_DEBT):
+                self.start_rest()
+
+    def rests_for_a_step(self) -> bool:
+        """For a compiled function, whose calls nothing counts while it rests."""
+        is_resting, self.rest = self.rest > 0, max(self.rest - self.calls_in_a_step, 0)
+        return is_resting
+
+    def start_rest(self) -> None:
+        calls = -self.balance * _REST_PER_DEBT * 2**self._rests / _EAGER_CALL
+        self.rest, self.balance = min(int(calls) + 1, _LONGEST_REST), 0.0
+        # It takes two steps to see a structure repeat, and one more for its program to gain.
+        self._losses, self._rests = _PATIENCE - 4, min(self._rests + 1, 16)
+
+
+@dataclass(eq=False)
+class Step:
+    """What has happened in one step."""
+
+    account: Account | None = None  # Known from its first noted call.
+    gain: float = 0.0
+    promise: float = 0.0
+    programs: list[tuple[Built, tuple[int, ...]]] = field(default_factory=list)
+    obstacles: list[Untraceable] = field(default_factory=list)
+    has_eager_work: bool = False  # Whether a recording that was worth a program had none.
+    has_computed: bool = False
+    has_rested: bool = False
+    counted_as: str | None = None  # In the report.
+    # For the report: the time, and the seconds spent on builds and saved by programs until then.
+    clocks: tuple[float, float, float] = field(
+        default_factory=lambda: (perf_counter(), CLOCKS.building, CLOCKS.saved)
+    )
+
+    def elapsed(self, now: float) -> tuple[float, float, float]:
+        """Its seconds so far: in all, spent on builds, and saved by programs."""
+        return now - self.clocks[0], CLOCKS.building - self.clocks[1], CLOCKS.saved - self.clocks[2]
+
+    def absorb(self, earlier: "Step") -> None:
+        self.programs = earlier.programs + self.programs
+        self.obstacles = earlier.obstacles or self.obstacles
+        self.has_eager_work |= earlier.has_eager_work
+        if earlier.clocks < self.clocks:  # Its builds have been counted.
+            self.clocks = (
+                earlier.clocks[0] + self.clocks[1] - earlier.clocks[1],
+                self.clocks[1],
+                earlier.clocks[2],
+            )
+
+
+def replay_cost(recording: Recording) -> float:
+    return REPLAY + _REPLAYED_CALL * len(recording.calls)
+
+
+def saving(work: Work, trains: bool) -> float:
+    """What a program saves, each time, over a replay of the same calls."""
+    return work.saved * (1 + BACKWARD * trains) - RUN
+
+
+class Budget:
+    """The accounts of one block or compiled function, which last from one entry to the next."""
+
+    def __init__(self) -> None:
+        self.accounts: dict[Any, Account] = {}
+        self._unpaid = 0.0  # The builds that neither savings nor time have yet made up for.
+
+    def new_account(self, site: Any) -> Account:
+        if len(self.accounts) >= _KEPT_ACCOUNTS:
+            self.accounts = {key: each for key, each in self.accounts.items() if each.is_gaining()}
+        return self.accounts.setdefault(site, Account())
+
+    def earn(self, amount: float) -> None:
+        self._unpaid = max(self._unpaid - amount, 0.0)
+
+    def may_build(self, recording: Recording, usage: Usage, trains: bool) -> bool:
+        """A short build starts when its structure repeats. A long one waits until it is missed."""
+        weight = weight_to_trace(recording.structure, recording.numbers)
+        cost = _BUILD + _BUILT_OPERATOR * weight * (1 + BACKWARD * trains)
+        is_short = cost <= _SHORT_BUILD and self._unpaid + cost <= _ALLOWANCE
+        if usage.runs < (2 if trains else 3) or not (is_short or usage.forgone >= cost / 2):
+            return False
+        if cost > _SHORT_BUILD and getattr(sys.stderr, "isatty", bool)():
+            print(f"gradgrad is compiling the step at {user_location()} ...", file=sys.stderr)
+        self._unpaid += cost
+        usage.forgone = 0.0
+        return True
+
+
+class Meter:
+    """Reads what a recorder has cost since the last reading."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._last = self._total(recorder)
+
+    def read(self, recorder: Recorder) -> float:
+        before, self._last = self._last, self._total(recorder)
+        return self._last - before
+
+    @staticmethod
+    def _total(recorder: Recorder) -> float:
+        noting = _SHORT_NOTE * recorder.noted + _FULL_NOTE * recorder.noted_in_full
+        return noting + PROBED.total + recorder.inputs.all_bytes() / BYTES_PER_MICROSECOND
+
+
+def call_site() -> tuple[int, ...]:
+    """The lines that are running, which tell a loop's training from its validation."""
+    lines: list[int] = []
+    frame: Any = sys._getframe(1)
+    while frame is not None and len(lines) < _FRAMES:
+        # The recorder reaches this by several ways.
+        if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return tuple(lines)
