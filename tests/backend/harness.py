@@ -10,8 +10,10 @@ from gradgrad._autodiff.mode import higher_order
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.native import Native
 from gradgrad._backend.cpu.processor import host
+from gradgrad._backend.gpu.native import GpuNative
 from gradgrad._backend.prune import prune
 from gradgrad._backend.schedule.layout import Stage
+from gradgrad._ir.graph import Graph, Loop, Node, Value
 from gradgrad._ir.primitives import Call
 from gradgrad._torch.pytree import tensors_in
 from tests.graphs import whole_graph
@@ -53,18 +55,54 @@ def largest(x):
     return x.detach().nan_to_num(0, 0, 0).abs().max().item() if is_measured else 0.0
 
 
+def moved_to(graph, device):
+    """The graph that the same code would give with all of its tensors on `device`."""
+    values = {}
+
+    def moved(thing):
+        if isinstance(thing, Value):
+            return values.setdefault(thing, replace(thing, device=device))
+        if isinstance(thing, list | tuple):
+            return type(thing)(map(moved, thing))
+        if isinstance(thing, dict):
+            return {name: moved(item) for name, item in thing.items()}
+        return device if isinstance(thing, torch.device) else thing
+
+    def moved_node(node):
+        op = node.op
+        if isinstance(op, Loop):
+            op = replace(op, body=moved_to(op.body, device))
+        return Node(op, moved(node.args), moved(node.kwargs), moved(node.results))
+
+    constants = {moved(value): tensor.to(device) for value, tensor in graph.constants.items()}
+    nodes = [*map(moved_node, graph.nodes)]
+    return Graph(moved(graph.inputs), nodes, moved(graph.outputs), graph.sizes, constants)
+
+
 class Compiled:
-    """`fn(*args)`, and if that is a scalar, its gradient by each input that requires one."""
+    """`fn(*args)`, and if that is a scalar, its gradient by each input that requires one.
+
+    The tensors are on the CPU, and so is the eager run. The program runs on `device`, which the
+    fixture `on_each_target` sets.
+    """
+
+    device = torch.device("cpu")
 
     def __init__(self, fn, *args, target=None, dynamic=True):
         self.fn, self.args = fn, args
         graph, self.inputs, self.sizes = whole_graph(fn, *args, dynamic=dynamic)
         self.graph = prune(graph)
-        self.program = Native(self.graph, target)
+        if self.device.type == "cuda":
+            self.program = GpuNative(moved_to(self.graph, self.device), self.device)
+        else:
+            self.program = Native(self.graph, target)
 
     def __call__(self):
         with torch.no_grad(), poisoned_memory():
-            return self.program(self.inputs, self.sizes)
+            if self.device.type == "cpu":
+                return self.program(self.inputs, self.sizes)
+            results = self.program([x.to(self.device) for x in self.inputs], self.sizes)
+        return [y.cpu() for y in results]
 
     def eager(self):
         with higher_order():
@@ -77,6 +115,8 @@ class Compiled:
 
     @cached_property
     def schedule(self):
+        if self.device.type == "cuda":
+            return self.program.schedule(self.sizes)
         return self.program.schedule(self.sizes, torch.get_num_threads())
 
     @property

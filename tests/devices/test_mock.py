@@ -18,8 +18,8 @@ def on_the_mock(*arguments):
 
 
 def test_the_quick_part():
-    files = "tests/devices", "tests/backend/test_cuda_graphs.py"
-    on_the_mock("-m", "on_device and not sweep", *files)
+    files = "tests/devices", "tests/backend/test_cuda_graphs.py", "tests/backend/gpu"
+    on_the_mock("-m", "on_device and not sweep", *files, "tests/backend/lower/test_sums.py")
 
 
 @pytest.mark.sweep

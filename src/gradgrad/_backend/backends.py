@@ -12,9 +12,14 @@ def build(graph: Graph, backend: str, cuda_graphs: bool = False) -> Program:
     graph = prune(graph)
     dump("graph", graph_text, graph)
     values = [*graph.inputs, *(value for node in graph.nodes for value in node.results if value)]
-    on_cpu = all(value.device.type == "cpu" for value in values)
+    devices = {value.device.type for value in values}
     # Each takes a while to import, and most programs use just one.
-    if backend == "native" or (backend == "auto" and on_cpu):
+    if backend == "native" and "cuda" in devices:
+        from gradgrad._backend.gpu.native import gpu_program
+
+        return gpu_program(graph, cuda_graphs)
+    # On CUDA, "auto" stays with Inductor until the native kernels have been measured against it.
+    if backend == "native" or (backend == "auto" and devices <= {"cpu"}):
         from gradgrad._backend.cpu.native import native_program
 
         return native_program(graph)

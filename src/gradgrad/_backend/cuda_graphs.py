@@ -4,14 +4,17 @@ import gc
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from textwrap import indent
 
 import torch
 from torch import Tensor
 
-from gradgrad._backend.program import Program
+from gradgrad._backend.pieces import Pieces
+from gradgrad._backend.placement import devices_of, obstacle
+from gradgrad._backend.program import Headed, Program
+from gradgrad._ir.graph import Graph
 from gradgrad._torch.lists import copies_of, copy_each
 
 # A capture costs a few calls' time and keeps its memory, so sizes must first show that they recur.
@@ -22,6 +25,21 @@ _MOST_COUNTED = 1024
 _MOST_BYTES = 256 << 20
 
 _capturing = threading.Lock()
+
+
+def in_cuda_graphs(graph: Graph, build: Callable[[Graph], Program]) -> Program:
+    """Cuts `graph` round the nodes that no capture can hold. `build` compiles each piece."""
+
+    def captured(piece: Graph, place: torch.device | str) -> Program:
+        program = build(piece)
+        if isinstance(place, str):
+            return Headed(f"no CUDA graph, as {place}", program)
+        # A capture that launches nothing is refused, and a view would come out of it as a copy.
+        if all(getattr(node.op, "is_view", False) for node in piece.nodes):
+            return program
+        return Captured(program, place)
+
+    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), captured)
 
 
 class Captured:

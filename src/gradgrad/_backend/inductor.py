@@ -9,12 +9,12 @@ from textwrap import indent
 import torch
 from torch import Tensor
 
-from gradgrad._backend.cuda_graphs import Captured
+from gradgrad._backend.cuda_graphs import in_cuda_graphs
 from gradgrad._backend.hoist import hoist
 from gradgrad._backend.loops import run_loop
 from gradgrad._backend.pieces import Pieces
-from gradgrad._backend.placement import devices_of, host_first, obstacle, with_scalars_sent
-from gradgrad._backend.program import Program
+from gradgrad._backend.placement import devices_of, host_first, with_scalars_sent
+from gradgrad._backend.program import Headed, Program
 from gradgrad._backend.prune import first_data_size
 from gradgrad._backend.replay import Replay
 from gradgrad._backend.source import Source
@@ -33,7 +33,7 @@ def inductor_program(graph: Graph, cuda_graphs: bool = False) -> Program:
     wants_graphs = on_cuda and cuda_graphs
     if any("as_strided" in str(node.op) for node in graph.nodes):
         reason = "no CUDA graph, as " * wants_graphs + "as_strided needs PyTorch's own layouts"
-        return _Headed(reason, Replay(graph))
+        return Headed(reason, Replay(graph))
     if cut := first_data_size(graph):
         return Split(graph, cut, partial(inductor_program, cuda_graphs=cuda_graphs))
     graph = hoist(with_scalars_sent(graph))
@@ -42,17 +42,7 @@ def inductor_program(graph: Graph, cuda_graphs: bool = False) -> Program:
     graph = host_first(graph)
     if not wants_graphs:
         return _compiled(graph, on_cuda)
-    return Pieces(graph, lambda node: obstacle(node) or devices_of(node).pop(), _captured)
-
-
-def _captured(piece: Graph, place: torch.device | str) -> Program:
-    program = _compiled(piece, on_cuda=True)
-    if isinstance(place, str):
-        return _Headed(f"no CUDA graph, as {place}", program)
-    # A capture that launches nothing is refused, and a view would come out of it as a copy.
-    if all(getattr(node.op, "is_view", False) for node in piece.nodes):
-        return program
-    return Captured(program, place)
+    return in_cuda_graphs(graph, partial(_compiled, on_cuda=True))
 
 
 def _compiled(graph: Graph, on_cuda: bool) -> Program:
@@ -71,19 +61,6 @@ def _compiled(graph: Graph, on_cuda: bool) -> Program:
         return _InductorPiece(piece) if kind and is_work else Replay(piece)
 
     return Pieces(graph, kind, build)
-
-
-class _Headed:
-    """`program`, with a line to explain it."""
-
-    def __init__(self, heading: str, program: Program) -> None:
-        self._heading, self._program = heading, program
-
-    def __call__(self, inputs: Sequence[Tensor], sizes: tuple[int, ...]) -> Sequence[Tensor]:
-        return self._program(inputs, sizes)
-
-    def explain(self, sizes: tuple[int, ...]) -> str:
-        return f"{self._heading}:\n{indent(self._program.explain(sizes), '  ')}"
 
 
 class _InductorPiece:

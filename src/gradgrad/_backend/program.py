@@ -1,6 +1,7 @@
 """What a back end gives."""
 
 from collections.abc import Sequence
+from textwrap import indent
 from typing import Protocol
 
 import torch
@@ -22,3 +23,18 @@ class Program(Protocol):
 
     def explain(self, sizes: tuple[int, ...]) -> str:
         """An account of the plan for these sizes."""
+
+
+class Headed:
+    """`program`, with a line to explain it."""
+
+    def __init__(self, heading: str, program: Program) -> None:
+        self._heading, self._program = heading, program
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]
+    ) -> Sequence[torch.Tensor]:
+        return self._program(inputs, sizes)
+
+    def explain(self, sizes: tuple[int, ...]) -> str:
+        return f"{self._heading}:\n{indent(self._program.explain(sizes), '  ')}"

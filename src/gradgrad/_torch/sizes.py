@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Min
 from torch.utils._sympy.printers import PythonPrinter
 
 SIZE_FUNCTIONS: dict[str, Any] = {"math": math}
@@ -20,3 +20,7 @@ def ceil_div(size: Any, divisor: int) -> Any:
     if isinstance(size, int):
         return -(-size // divisor)
     return FloorDiv(size + divisor - 1, divisor)
+
+
+def at_most(size: Any, limit: int) -> Any:
+    return min(size, limit) if isinstance(size, int) else Min(size, limit)

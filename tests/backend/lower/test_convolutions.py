@@ -6,6 +6,8 @@ from torch import nn
 
 from tests.backend.harness import Compiled
 
+pytestmark = pytest.mark.usefixtures("on_each_target")
+
 LAYERS = {
     (1, False): nn.Conv1d, (2, False): nn.Conv2d, (3, False): nn.Conv3d,
     (1, True): nn.ConvTranspose1d, (2, True): nn.ConvTranspose2d, (3, True): nn.ConvTranspose3d,

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 import gradgrad as gg
 from tests.backend.harness import Compiled
 
+pytestmark = pytest.mark.usefixtures("on_each_target")
+
 
 def penalty(function):
     def loss(x):

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 from tests.backend.harness import Compiled
 
+pytestmark = pytest.mark.usefixtures("on_each_target")
+
 
 @pytest.mark.parametrize("shape", [(5, 3, 9, 8), (40, 2, 3, 3), (4, 7, 6)])
 @pytest.mark.parametrize("window", [(2,), (3, 2), ((2, 3),), ((3, 1), (1, 2)), (3, 1, 1)])

@@ -13,6 +13,8 @@ from gradgrad._backend.prune import first_data_size
 from gradgrad._trace.refusal import Untraceable
 from tests.backend.harness import Compiled, narrower_targets
 
+pytestmark = pytest.mark.usefixtures("on_each_target")
+
 aten = torch.ops.aten
 SPECIAL = [
     0.0,

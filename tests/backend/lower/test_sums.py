@@ -1,7 +1,10 @@
+import pytest
 import torch
 
 from gradgrad._ir.primitives import Reduce
 from tests.backend.harness import Compiled
+
+pytestmark = pytest.mark.usefixtures("on_each_target")
 
 
 def products(compiled):

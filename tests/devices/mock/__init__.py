@@ -3,25 +3,21 @@
 `install` cannot be undone, and must come before the first backward pass of the process.
 """
 
-import ctypes
-import hashlib
 import os
 import shutil
-import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
-from tests.devices.mock import graphs, kernels
+from tests.devices.mock import driver, graphs, kernels
+from tests.devices.mock.libraries import backend
 
 POSSIBLE = sys.platform == "linux" and torch.version.cuda is None and bool(shutil.which("g++"))
 NEEDS = "the mock device needs Linux, g++ and a PyTorch built without CUDA"
 
-_SOURCE = Path(__file__).with_name("backend.cpp")
 _PROPERTIES = SimpleNamespace(
     name="mock",
     gcnArchName="mock",
@@ -36,28 +32,14 @@ _PROPERTIES = SimpleNamespace(
 )
 
 
-@cache
-def _backend():
-    digest = hashlib.sha256(_SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()
-    built = _SOURCE.parent / "__pycache__" / f"backend-{digest[:16]}.so"
-    if not built.exists():
-        built.parent.mkdir(exist_ok=True)
-        home, partial = Path(torch.__file__).parent, built.with_suffix(f".{os.getpid()}")
-        command = ["g++", "-std=c++20", "-w", "-fPIC", "-shared", _SOURCE, "-o", partial]
-        libraries = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10"]
-        subprocess.run(command + libraries, check=True)
-        partial.replace(built)
-    return ctypes.CDLL(str(built))
-
-
 def is_installed():
     return torch.cuda.CUDAGraph is graphs.CUDAGraph
 
 
 def _select(index):
-    before = _backend().selected_device()
+    before = backend().selected_device()
     if index >= 0:
-        _backend().select_device(index)
+        backend().select_device(index)
     return before
 
 
@@ -75,7 +57,7 @@ def _storage(cls, *args, device=None, **options):
 @cache
 def install():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
-    _backend().install()
+    backend().install()
     torch._C._cuda_getDevice = lambda: _select(-1)
     torch._C._cuda_setDevice = _select
     torch.cuda.random.device_count = lambda: 2
@@ -93,20 +75,21 @@ def install():
         Stream=graphs.Stream,
         stream=lambda stream: nullcontext(),
         CUDAGraph=graphs.CUDAGraph,
-        is_current_stream_capturing=lambda: graphs.CUDAGraph.capturing > 0,
+        is_current_stream_capturing=lambda: graphs.CUDAGraph.current is not None,
     )
     torch.UntypedStorage.__new__ = staticmethod(_storage)
     # `flatten_parameters` goes as far as cuDNN's own call, and so reads the weights' addresses.
     torch.backends.cudnn.m.is_acceptable = lambda tensor: tensor.is_cuda
     torch._use_cudnn_rnn_flatten_weight = lambda: False
+    driver.install()
     return kernels.register()
 
 
 @contextmanager
 def without_float64():
     """As on Apple's GPUs, making a float64 tensor raises `TypeError`."""
-    _backend().allow_float64(0)
+    backend().allow_float64(0)
     try:
         yield
     finally:
-        _backend().allow_float64(1)
+        backend().allow_float64(1)

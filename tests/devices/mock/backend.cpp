@@ -6,8 +6,10 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
 
+#include <atomic>
+#include <map>
+#include <mutex>
 #include <set>
 
 namespace {
@@ -19,6 +21,7 @@ using Names = const std::set<std::string>;
 constexpr DeviceIndex kDevices = 2;
 thread_local DeviceIndex selected = 0;
 bool has_float64 = true;
+std::atomic<int> waits = 0;  // Calls for which the host would have waited for a device.
 
 Device resolve(DeviceIndex index) {
   TORCH_CHECK(index < kDevices, "CUDA error: invalid device ordinal");
@@ -45,10 +48,34 @@ struct Selector final : impl::NoOpDeviceGuardImpl<kCUDA> {
   void synchronizeDevice(const DeviceIndex) const override {}
 };
 
+// Each live stretch of the devices' memory, by its start. The mock driver checks pointers here.
+using Allocations = std::multimap<char*, std::pair<size_t, DeviceIndex>>;
+auto* allocations = new Allocations;
+auto* allocations_lock = new std::mutex;
+
+struct Held {
+  Storage owner;
+  std::optional<Allocations::iterator> entry;
+  ~Held() {
+    std::lock_guard guard(*allocations_lock);
+    if (entry) allocations->erase(*entry);
+  }
+};
+
+// The bytes of `owner`, said to be on `device`. They keep `owner` alive.
+DataPtr relabelled(const Storage& owner, Device device) {
+  auto* held = new Held{owner};
+  char* start = static_cast<char*>(owner.data_ptr().get());
+  if (device.is_cuda() && start) {
+    std::lock_guard guard(*allocations_lock);
+    held->entry = allocations->insert({start, {owner.nbytes(), device.index()}});
+  }
+  return DataPtr(start, held, [](void* held) { delete static_cast<Held*>(held); }, device);
+}
+
 struct HostMemory final : Allocator {
   DataPtr allocate(size_t bytes) override {
-    void* data = alloc_cpu(bytes);
-    return DataPtr(data, data, &free_cpu, resolve(-1));
+    return relabelled(Storage(Storage::use_byte_size_t(), bytes, GetCPUAllocator()), resolve(-1));
   }
   void copy_data(void* target, const void* source, size_t bytes) const override {
     default_copy_data(target, source, bytes);
@@ -98,12 +125,6 @@ struct Hooks final : at::CUDAHooksInterface {
     return generator;
   }
 };
-
-// The bytes of `owner`, said to be on `device`. They keep `owner` alive.
-DataPtr relabelled(const Storage& owner, Device device) {
-  auto release = [](void* held) { delete static_cast<Storage*>(held); };
-  return DataPtr(owner.data_ptr().get(), new Storage(owner), release, device);
-}
 
 void copy_layout(const Tensor& target, const Tensor& source) {
   target.unsafeGetTensorImpl()->set_sizes_and_strides(
@@ -188,6 +209,8 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& arguments = op.schema().arguments();
   const size_t base = stack->size() - arguments.size();
   const bool copies_to_host = name == "aten::copy_" && (*stack)[base].toTensor().is_cpu();
+  static Names read_on_host{"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"};
+  waits += copies_to_host || read_on_host.count(name);
 
   Aliases aliases;
   std::vector<Device> places;
@@ -238,8 +261,19 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
 extern "C" {
 
 int selected_device() { return selected; }
+int waits_so_far() { return waits; }
 void select_device(int index) { selected = index; }
 void allow_float64(int allowed) { has_float64 = allowed; }
+
+// Gives the device whose memory holds `address`, or -1.
+int find_allocation(char* address, char** start, size_t* size) {
+  std::lock_guard guard(*allocations_lock);
+  auto found = allocations->upper_bound(address);
+  if (found == allocations->begin()) return -1;
+  --found;
+  *start = found->first, *size = found->second.first;
+  return address < *start + *size ? found->second.second : -1;
+}
 
 void install() {
   impl::device_guard_impl_registry[static_cast<size_t>(kCUDA)].store(new Selector);

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+_FIRST_STREAM = 0x7E00_0000_0000
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,33 @@ class Stream:
     def wait_stream(self, other):
         assert other.device == self.device
 
+    @property
+    def cuda_stream(self):
+        return _FIRST_STREAM + self.device.index
+
+    @staticmethod
+    def device_of(handle):
+        return (handle or 0) - _FIRST_STREAM
+
 
 class CUDAGraph(TorchDispatchMode):
-    capturing = 0
+    current = None  # The graph that is being captured.
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._launches = []
         self._states = [generator.get_state() for generator in torch.cuda.default_generators]
-        CUDAGraph.capturing += 1
+        CUDAGraph.current = self
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
-        CUDAGraph.capturing -= 1
+        CUDAGraph.current = None
         for generator, state in zip(torch.cuda.default_generators, self._states, strict=True):
             generator.set_state(state)
+
+    def add_launch(self, run):
+        """A kernel that went straight to the driver. As on a GPU, it runs only in a replay."""
+        self._launches.append((run, (), {}, []))
 
     def pool(self):
         return None

@@ -130,7 +130,7 @@ class Reg:
         """This pointer, `offset` bytes on."""
         if isinstance(offset, int) and not offset:
             return self
-        return self.code.value(POINTER, f"getelementptr i8, {self}, {self.code.integer(offset)}")
+        return self.code.value(self.type, f"getelementptr i8, {self}, {self.code.integer(offset)}")
 
     def load(self, kind: Type, mask: "Reg | None" = None) -> "Reg":
         if kind.element == "i1":  # a byte each in memory
@@ -241,7 +241,11 @@ class Emitter:
         self._start(after)
 
     def loop(
-        self, count: Int, body: Callable[..., Sequence[Reg] | None], carried: Sequence[Reg] = ()
+        self,
+        count: Int,
+        body: Callable[..., Sequence[Reg] | None],
+        carried: Sequence[Reg] = (),
+        metadata: str = "",
     ) -> list[Reg]:
         """`carried = body(i, *carried)` for each `i` below `count`."""
         if isinstance(count, int) and count <= 1:
@@ -254,7 +258,7 @@ class Emitter:
         position = len(self._lines)
         results = body(*now) or ()
         ends = [now[0] + 1, *results]
-        self.line(f"br {ends[0] < count}, label %{inside}, label %{after}")
+        self.line(f"br {ends[0] < count}, label %{inside}, label %{after}{metadata}")
         merges = [
             f"phi {start.type} [{start.name}, %{before}], [{end.name}, %{self._block}]"
             for start, end in zip(starts, ends, strict=True)

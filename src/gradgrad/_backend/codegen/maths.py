@@ -28,7 +28,7 @@ _FORMATS = {
 }
 
 
-def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -44,6 +44,11 @@ def _power_of_two(exponent: Reg, kind: Type) -> Reg:
     return ((exponent + form.bias) << form.fraction_bits).convert("bitcast", kind)
 
 
+def times_power_of_two(x: Reg, exponent: Reg) -> Reg:
+    half = exponent >> 1  # two factors reach subnormal results and infinity
+    return x * _power_of_two(half, x.type) * _power_of_two(exponent - half, x.type)
+
+
 def _clamped(x: Reg, low: float, high: float) -> Reg:
     x = (x < low).select(low, x)
     return (x > high).select(high, x)
@@ -57,7 +62,7 @@ def _reduced(x: Reg) -> tuple[Reg, Reg]:
     shifted = x.fma(1 / math.log(2), rounder)
     n = shifted - rounder
     r = n.fma(-form.log2_parts[1], n.fma(-form.log2_parts[0], x))
-    tail = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    tail = polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
     return _bits(shifted) - _bits(rounder), tail.fma(r * r, r)
 
 
@@ -65,8 +70,7 @@ def _exp(x: Reg) -> Reg:
     form = _FORMATS[x.type.element]
     reach = (form.bias + form.fraction_bits + 2) * math.log(2)
     n, p = _reduced(_clamped(x, -reach, reach))
-    half = n >> 1  # two factors reach subnormal results and infinity
-    return (p + 1) * _power_of_two(half, x.type) * _power_of_two(n - half, x.type)
+    return times_power_of_two(p + 1, n)
 
 
 def _moderate_expm1(x: Reg) -> Reg:
@@ -89,17 +93,22 @@ def _tanh(x: Reg) -> Reg:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def _log(x: Reg, correction: Reg | None = None) -> Reg:
+def split_binary(x: Reg) -> tuple[Reg, Reg]:
+    """`n` and a small `f` such that `x = 2ⁿ (1 + f)`, where `x` is positive and finite."""
     form = _FORMATS[x.type.element]
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = _bits(subnormal.select(x * 2.0**form.fraction_bits, x))
     exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> form.fraction_bits
     f = (bits - (exponent << form.fraction_bits)).convert("bitcast", x.type) - 1
     exponent = subnormal.select(exponent - form.fraction_bits, exponent)
-    n = exponent.convert("trunc", x.type.of("i32")).convert("sitofp", x.type)
+    return exponent.convert("trunc", x.type.of("i32")).convert("sitofp", x.type), f
+
+
+def _log(x: Reg, correction: Reg | None = None) -> Reg:
+    form, (n, f) = _FORMATS[x.type.element], split_binary(x)
     # log(1 + f) = 2 atanh(s), and 2s = f - sf keeps the leading term exact.
     s = f / (f + 2)
-    tail = (s * s) * _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    tail = (s * s) * polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
     low = n * form.log2_parts[1] if correction is None else n.fma(form.log2_parts[1], correction)
     result = n.fma(form.log2_parts[0], s.fma(tail - f, low) + f)
     edge = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))

@@ -1,0 +1,1 @@
+"""Writes launches as LLVM IR, and compiles that to PTX."""
