@@ -97,3 +97,16 @@ def test_carries_that_swap_shift_and_count():
         return totals.sin().sum() + sum(part.sum() for part in carry), carry[-1]
 
     Compiled(run, torch.randn(7, 40, 3, dtype=torch.float64, requires_grad=True)).check()
+
+
+def test_the_directions_of_a_large_forward_pass_are_the_rows_of_each_points_group():
+    w, v = torch.randn(2, 64, 64).double() / 8
+
+    def curvature(x, directions):
+        gate = (x @ w).tanh()
+        slopes = ((directions @ w) * gate @ v) * gate
+        return (slopes[..., :8] @ gate[..., :8].mT @ slopes[..., :8]).square().sum((0, 2, 3))
+
+    x, directions = torch.randn(35, 30, 64).double(), torch.randn(48, 35, 30, 64).double()
+    compiled = Compiled(curvature, x, directions, dynamic=False).check()
+    assert (35, 48) in [(region.groups, region.rows) for region in compiled.regions]

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from operator import mul
+from itertools import accumulate
+from operator import add, mul
 from typing import Any
 
 from gradgrad._backend.lower.arrays import Array, where
 from gradgrad._backend.lower.rules import Result, lowers
 from gradgrad._backend.lower.structural import narrowed
+from gradgrad._backend.lower.views import Factor
 from gradgrad._ir.graph import Size
-from gradgrad._ir.primitives import STILL, Unsupported
+from gradgrad._ir.primitives import STILL, AxisStep, Join, Unsupported
 from gradgrad._ir.sizes import product
 
 _SHORT = 16  # A product along an axis of at most this length is written out.
+# A product with a join is taken part by part if that leaves at most this share of the work. Adding
+# up a part's result costs as much as a few more of its columns.
+_WORTH_SPLITTING, _ADDITION, _MOST_PARTS = 0.75, 4, 8
 
 
 def _contract(a: Array, b: Array) -> Array:
@@ -25,8 +30,37 @@ def _contract(a: Array, b: Array) -> Array:
     return a.reduce("add", [max(a.rank, b.rank) - 1], times=b)
 
 
+def _shared_parts(a: Array) -> list[tuple[Size, Size]] | None:
+    """The start and length of each part of `a`, if it joins columns and many rows share them.
+
+    Pooled features and a condition are joined so. Their products need not be taken for each row.
+    """
+    join, size = a.view.base, a.builder.estimate
+    if not isinstance(join, Join) or len(join.parts) > _MOST_PARTS:
+        return None
+    if a.view.dims[-1] != (Factor(join.shape[join.axis], AxisStep(join.axis)),):
+        return None
+    lengths, work = [*map(product, join.parts)], 0
+    for read, length in zip(join.reads, lengths, strict=True):
+        rows = size(*(n for axis, n in enumerate(join.shape) if read.moves(axis)))
+        work += rows * (size(length) + _ADDITION)
+    if work > _WORTH_SPLITTING * size(*join.shape):
+        return None
+    return list(zip(accumulate(lengths, initial=0), lengths, strict=False))
+
+
 @lowers("mm bmm")
 def _matmul(result: Result, a: Array, b: Array) -> Array:
+    if (parts := _shared_parts(a)) is None:
+        return _whole_product(result, a, b)
+    pairs = ((narrowed(a, a.rank - 1, *part), narrowed(b, b.rank - 2, *part)) for part in parts)
+    terms = [_whole_product(result, *pair) for pair in pairs]
+    return reduce(
+        add, sorted(terms, key=lambda term: result.builder.estimate(*term.view.base.shape))
+    )
+
+
+def _whole_product(result: Result, a: Array, b: Array) -> Array:
     sides = sorted(map(result.builder.estimate, (*a.shape[-2:], b.shape[-1])))
     if sides[0] * sides[1] > result.builder.limits.widest_product:
         raise Unsupported

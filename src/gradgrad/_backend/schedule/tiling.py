@@ -28,6 +28,7 @@ _SAVED = 4  # an element is made in the tile that needs it
 _REGION = 1000
 _TINY = 64
 _CACHED_FEATURES = 4096  # of one value; a tile of larger ones leaves the cache
+_STORED_FEATURES = 65_536  # a tile of larger ones goes to memory, and saves nothing
 _SCALAR_STEP = 40_000  # a step this short is faster without rows than as a Python loop
 
 
@@ -140,7 +141,8 @@ class _Chooser:
 
     def choose(self, seed: Op) -> None:
         trials = [{seed: NO_ROWS}, *(self._trials(seed) if self.work(seed) > _TINY else ())]
-        self.tilings |= min(trials, key=lambda trial: self._cost(seed, trial))
+        has_groups = any(trial[seed].groups for trial in trials)
+        self.tilings |= min(trials, key=lambda trial: self._cost(seed, trial, has_groups))
 
     def choose_for_loop(self, loop: Node, cycle: Unit) -> None:
         """All of a step must agree on its rows."""
@@ -166,7 +168,9 @@ class _Chooser:
 
     def _trials(self, seed: Op) -> list[dict[Op, Tiling]]:
         tilings = dict.fromkeys(_candidates(seed))
-        return [self._spread(seed, t) for t in tilings if t.rows and _fits(seed, t)]
+        trials = [self._spread(seed, t) for t in tilings if t.rows and _fits(seed, t)]
+        others = dict.fromkeys(t for trial in trials for t in _regrouped(seed, trial))
+        return trials + [self._spread(seed, t) for t in others if t not in tilings]
 
     def _spread(self, seed: Op, tiling: Tiling) -> dict[Op, Tiling]:
         found, queue = {seed: tiling}, deque([seed])
@@ -202,8 +206,11 @@ class _Chooser:
         tiling = Tiling(along(theirs.groups), along(theirs.rows))
         return tiling if operand_tiling(user, tiling, read) == theirs else None
 
-    def _cost(self, seed: Op, trial: dict[Op, Tiling]) -> float:
-        """Time lost to idle lanes, idle threads and copies, less what staying in a tile saves."""
+    def _cost(self, seed: Op, trial: dict[Op, Tiling], has_groups: bool = False) -> float:
+        """Time lost to idle lanes, idle threads and copies, less what staying in a tile saves.
+
+        `has_groups` tells whether this trial, or one that it competes with, has groups.
+        """
         size = self.estimate
         if trial[seed] == NO_ROWS:
             return self.target.cost_without_rows(seed, size)
@@ -216,17 +223,19 @@ class _Chooser:
             if not accumulates(op, tiling):
                 elements = size(*op.shape)
                 is_large = elements > _CACHED_FEATURES * groups * rows
-                saved += elements * (_COPIED if is_large and could_be_grouped else _SAVED)
+                if not has_groups or elements <= _STORED_FEATURES * groups * rows:
+                    saved += elements * (_COPIED if is_large and could_be_grouped else _SAVED)
                 if not all(user in trial for user in self.users[op]):
-                    crossings.add((op, tiling.rows[-1] == len(op.shape) - 1))
+                    crossings.add((op, tiling.rows[-1] == len(op.shape) - 1, 1))
             for read in op.reads:
                 if read.base not in trial and follows_rows(read, tiling):
                     last = read.steps[tiling.rows[-1]]
-                    crossings.add((read.base, last == (len(read.base.shape) - 1, 1)))
+                    copies = size(*(op.space[a] for a in tiling.rows if not read.moves(a)))
+                    crossings.add((read.base, last == (len(read.base.shape) - 1, 1), copies))
         work = sum(map(self.work, trial))
         cost = work + sum(
-            size(*op.shape) * (_COPIED if contiguous else _TRANSPOSED)
-            for op, contiguous in crossings
+            size(*op.shape, copies) * (_COPIED if contiguous else _TRANSPOSED)
+            for op, contiguous, copies in crossings
         )
         cost = self.target.cost_in_tiles(cost, groups, rows, seed.dtype.itemsize)
         return cost + _REGION - work - saved
@@ -246,6 +255,24 @@ def _candidates(op: Op) -> Iterator[Tiling]:
     for run in runs:
         yield from (Tiling((), run[:end]) for end in range(len(run), 0, -1))
     yield from (Tiling((), (axis,)) for axis in axes)
+
+
+def _regrouped(seed: Op, trial: Mapping[Op, Tiling]) -> Iterator[Tiling]:
+    """Tilings of `seed` whose rows are those along which an operand of `trial` is the same.
+
+    A value is the same for all directions of its derivatives. With those as the rows, it is one
+    number for a whole tile, and need not be copied into each lane.
+    """
+    rows = trial[seed].rows
+    if trial[seed].groups or len(rows) != 2 or accumulates(seed, trial[seed]):
+        return
+    extents = [seed.space[axis] for axis in rows]
+    for op, tiling in trial.items():
+        if [op.space[axis] for axis in tiling.rows] == extents:
+            for read in op.reads:
+                first, second = map(read.moves, tiling.rows)
+                if first != second and _fits(seed, new := Tiling((rows[second],), (rows[first],))):
+                    yield new
 
 
 def choose_tilings(
