@@ -32,8 +32,8 @@ from gradgrad._torch.placeholders import clean_slate
 from gradgrad._torch.symbolic import expression, traced_value
 from gradgrad._trace.refusal import Untraceable
 
-# A probe with symbolic sizes takes ten times as long, so it waits until shapes really vary.
-_FIXED_PROBES = 4
+# A probe with symbolic sizes takes three times as long, so it waits until shapes really vary.
+_FIXED_PROBES = 2
 _LAST_SYMBOLIC = 16
 # Some numbers, such as an index, cannot be symbolic. Each of their values takes a probe.
 _MOST_PROBES = 256

@@ -4,7 +4,8 @@ import logging
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradgrad._torch.symbolic import Sizes, expression, traced_value
+from gradgrad._torch.samples import NoSample, Sample, can_be_sampled, monomial, sampled
+from gradgrad._torch.symbolic import SYMBOLIC, Sizes, expression, traced_value
+from gradgrad._torch.tracing import without_autocast
 from gradgrad.errors import DerivativeError
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
@@ -26,7 +29,7 @@ _LENIENT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
 class TracedLayout:
     """All that an operator's result can depend on, short of data. Equal layouts are one object."""
 
-    __slots__ = ("device", "dtype", "fake", "order", "shape", "sizes", "strides")
+    __slots__ = ("device", "dtype", "fake", "order", "sample", "shape", "sizes", "strides")
 
     def __init__(
         self, sizes: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
@@ -35,6 +38,7 @@ class TracedLayout:
         self.shape = tuple(map(expression, sizes))
         self.order = _order(sizes, strides)
         self.fake: Tensor | None = None
+        self.sample: Sample | None = None
 
 
 def _order(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...] | None:
@@ -113,6 +117,11 @@ def _unlogged() -> Iterator[None]:
         log.removeFilter(is_from_elsewhere)
 
 
+def _has_a_mask_for_index(op: Any, args: Any) -> bool:
+    is_indexing = op.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put)
+    return is_indexing and any(x and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+
+
 class Shapes:
     """Works out the layouts of results, once for each operator and layouts of its arguments."""
 
@@ -120,8 +129,13 @@ class Shapes:
         self.sizes = Sizes()
         self.known: dict[Any, Any] = {}
         self._layouts: dict[Any, TracedLayout] = {}
-        self._mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
-        self._mode.cache_enabled = False
+        self._sampled: dict[tuple[Sample, torch.device], TracedLayout] = {}
+
+    @cached_property
+    def _mode(self) -> FakeTensorMode:
+        mode = FakeTensorMode(shape_env=self.sizes.env, allow_fallback_kernels=False)
+        mode.cache_enabled = False
+        return mode
 
     def layout(
         self,
@@ -144,6 +158,55 @@ class Shapes:
 
     def infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`op(*args, **kwargs)`, with layouts in place of tensors in arguments and result."""
+        if can_be_sampled(op):
+            with suppress(NoSample):
+                return self.by_samples(op, args, kwargs)
+        return self.by_fakes(op, args, kwargs)
+
+    def by_samples(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        devices = {kwargs["device"]} - {None} if "device" in kwargs else set()
+        named = {name: self._as_sample(item, devices) for name, item in kwargs.items()}
+        given = self._as_sample(args, devices)
+        # A mask as an index gives a size that depends on data.
+        if len(devices) != 1 or named.get("pin_memory") or _has_a_mask_for_index(op, args):
+            raise NoSample
+        if "device" in named:
+            named["device"] = "cpu"
+        with without_dispatch_modes(), without_autocast():
+            return self._as_layout(sampled(op, given, named), *devices)
+
+    def _as_sample(self, item: Any, devices: set[torch.device]) -> Any:
+        kind = type(item)
+        if kind is TracedLayout:
+            devices.add(item.device)
+            if item.sample is None:
+                sizes, strides = (self._as_sample(x, devices) for x in (item.sizes, item.strides))
+                item.sample = Sample(tuple(sizes), tuple(strides), item.dtype)
+            return item.sample
+        if kind is list or kind is tuple:
+            return kind([self._as_sample(part, devices) for part in item])
+        if kind not in SYMBOLIC:
+            return item
+        if kind is not torch.SymInt:
+            raise NoSample
+        if (size := item.node.expr).is_Integer:
+            return int(size)
+        if not all(symbol in self.sizes.symbols for symbol in monomial(size).symbols):
+            raise NoSample
+        return monomial(size)
+
+    def _as_layout(self, item: Any, device: torch.device) -> Any:
+        if type(item) is not Sample:
+            return type(item)(self._as_layout(part, device) for part in item)
+        if (key := (item, device)) not in self._sampled:
+            sizes, strides = (
+                [n if type(n) is int else self.sizes.product(*n) for n in numbers]
+                for numbers in item[:2]
+            )
+            self._sampled[key] = self.layout(sizes, item.dtype, device, strides)
+        return self._sampled[key]
+
+    def by_fakes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with _disable_current_modes(), enable_python_dispatcher(), self._mode, _unlogged():
             named = {name: self._faked(item) for name, item in kwargs.items()}
             layouts = self._described(op(*self._faked(args), **named))

@@ -5,6 +5,7 @@ a millisecond over each. Here each size is one object, which answers each questi
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -73,9 +74,18 @@ class Sizes:
     """The symbolic sizes of one trace, and what the trace has assumed about them."""
 
     def __init__(self) -> None:
-        self.env = ShapeEnv(duck_shape=False)
         self.symbols: dict[sympy.Symbol, int] = {}
         self._nodes: dict[Any, CachingSymNode] = {}
+        self._products: dict[tuple[int, tuple[sympy.Symbol, ...]], Any] = {}
+
+    @cached_property
+    def env(self) -> ShapeEnv:
+        return ShapeEnv(duck_shape=False)
+
+    def product(self, factor: int, symbols: tuple[sympy.Symbol, ...]) -> Any:
+        if (key := (factor, symbols)) not in self._products:
+            self._products[key] = self.symbolic(sympy.Mul(factor, *symbols))
+        return self._products[key]
 
     def new(self, traced: int) -> torch.SymInt:
         """A size that may be any number from 2 up, and is `traced` in this call."""
@@ -117,6 +127,8 @@ class Sizes:
 
     def conditions(self) -> list[sympy.Basic]:
         """What must hold of `symbols`, besides being 2 or more, for the trace to be valid."""
+        if "env" not in vars(self):
+            return []
         resolved = (self.resolved(guard.expr) for guard in self.env.guards)
         return list(dict.fromkeys(condition for condition in resolved if condition is not True))
 

@@ -12,8 +12,10 @@ from torch import nn
 
 from gradgrad._backend.cpu import native
 from gradgrad._backend.cpu.machine import jit
-from gradgrad._backend.cpu.processor import Processor
-from tests.backend.harness import Compiled
+from gradgrad._backend.cpu.machine.kernel import Specialised
+from gradgrad._backend.cpu.machine.transfers import ClearUnusedLanes
+from gradgrad._backend.cpu.processor import Processor, host
+from tests.backend.harness import Compiled, threads
 
 # How an object file starts, and where it names its processor.
 HEADERS = {
@@ -133,3 +135,12 @@ def test_the_driver_for_windows_starts_the_threads_of_llvms_runtime(tmp_path, mo
     monkeypatch.setenv("GRADGRAD_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-c", WINDOWS_DRIVER, runtime]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[4])
+
+
+def test_threads_compile_the_same_code_as_one_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADGRAD_CACHE_DIR", str(tmp_path))
+    clears = (ClearUnusedLanes("float", 8 * i) for i in range(1, 13))
+    keys = {Specialised(k, (None,), ((4 * k.tile,),), ()): f"key{k.tile}" for k in clears}
+    with threads(4):
+        together = jit._compile_all(keys, host())
+    assert together == [jit.machine_code(kernel, f"k{key}", host()) for kernel, key in keys.items()]

@@ -1,20 +1,25 @@
 """Compiles kernels, or finds them in the cache, and keeps them loaded while a plan uses them."""
 
+import ctypes
 import hashlib
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
+import torch
 
 from gradgrad._backend.codegen import cache as disk
 from gradgrad._backend.codegen.code import Emitter
 from gradgrad._backend.cpu.library import scalar_symbols, vector_symbols
 from gradgrad._backend.cpu.processor import Processor, symbol
+
+_KERNELS_FOR_A_THREAD = 2
 
 
 class Compilable(Protocol):
@@ -60,7 +65,8 @@ def _new_machine(processor: Processor) -> Any:
     )
 
 
-_machine = cache(_new_machine)
+# LLVM works in several threads at once if each has its own context and its own machine.
+_idle_machines: dict[Processor, list[Any]] = defaultdict(list)
 
 
 @cache
@@ -77,31 +83,68 @@ def _new_engine(processor: Processor) -> Any:
 
 
 def machine_code(kernel: Compilable, name: str, processor: Processor) -> bytes:
-    module = llvm.parse_assembly(str(kernel.module(name, processor)))
-    module.triple, module.data_layout = processor.triple, str(_machine(processor).target_data)
+    module = llvm.parse_assembly(str(kernel.module(name, processor)), llvm.create_context())
+    try:
+        machine = _idle_machines[processor].pop()
+    except IndexError:
+        machine = _new_machine(processor)
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
-    return _machine(processor).emit_object(module)
+    code = _emit_object(machine, module)
+    _idle_machines[processor].append(machine)
+    return code
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object(module)`, without the lock that llvmlite holds around every call."""
+    library = llvm.ffi.lib
+    if (emit := getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)) is None:
+        return machine.emit_object(module)
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def _compile_all(keys: dict[Compilable, str], processor: Processor) -> list[bytes]:
+    """On as many threads as PyTorch may use."""
+
+    def compile_one(kernel: Compilable) -> bytes:
+        disk.write(keys[kernel], code := machine_code(kernel, f"k{keys[kernel]}", processor))
+        return code
+
+    threads = min(torch.get_num_threads(), len(keys) // _KERNELS_FOR_A_THREAD)
+    # Python starts no new thread once the main one has ended, as in a handler of `atexit`.
+    if threads < 2 or not threading.main_thread().is_alive():
+        return list(map(compile_one, keys))
+    with ThreadPoolExecutor(threads, "gradgrad-compile") as pool:
+        return list(pool.map(compile_one, keys))
 
 
 def load(kernels: Iterable[Compilable], processor: Processor) -> Addresses:
     with _lock:
         _prepare(processor)
-        libraries, objects, is_grown = {}, {}, False
+        libraries, objects, missing = {}, {}, {}
         for kernel in dict.fromkeys(kernels):
             if (known := _loaded.get((kernel, processor))) is not None:
                 libraries[kernel] = known
                 continue
-            key = hashlib.sha256(f"{kernel} {processor} {disk.versions()}".encode()).hexdigest()[
-                :32
-            ]
+            about = f"{kernel} {processor} {disk.versions()}"
+            key = hashlib.sha256(about.encode()).hexdigest()[:32]
             if (code := disk.read(key)) is None:
-                code, is_grown = machine_code(kernel, f"k{key}", processor), True
-                disk.write(key, code)
-            objects[kernel] = f"k{key}", code
+                missing[kernel] = key
+            else:
+                objects[kernel] = f"k{key}", code
+        for kernel, code in zip(missing, _compile_all(missing, processor), strict=True):
+            objects[kernel] = f"k{missing[kernel]}", code
         if objects:
             _recent.append(new := _Library(objects, processor))
             for kernel in objects:
                 libraries[kernel] = _loaded[kernel, processor] = new
-        if is_grown:
+        if missing:
             disk.trim()
         return Addresses(libraries)
