@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
 from tests.diagnose.cases import (
@@ -19,6 +20,8 @@ from tests.diagnose.cases import (
     points,
     slope_loss,
 )
+
+pytestmark = pytest.mark.usefixtures("check_both_ways")
 
 OPERATORS = {
     "grad": gg.grad,
@@ -149,3 +152,38 @@ def test_each_pass_of_a_closure_is_examined():
         return fit + penalty
 
     only_finding(gg.check(closure), "broadcast", "- target")
+
+
+def test_a_network_that_is_built_in_the_loss():
+    net = mlp()
+
+    def loss(x):
+        other = mlp()
+        return slope_loss(net)(x) + slope_loss(other)(x)
+
+    only_finding(gg.check(loss, points()), "inert_term", "other = mlp()")
+
+
+def test_a_term_that_is_made_a_new_leaf():
+    net = mlp()
+
+    def loss(x):
+        penalty = slope_loss(net)(x).detach().requires_grad_()
+        return net(x).mean() + penalty
+
+    only_finding(gg.check(loss, points()), "inert_term", "penalty = ")
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_reentrant_checkpoint_of_data(is_frozen):
+    encoder, net = mlp(outputs=2).requires_grad_(not is_frozen), mlp()
+
+    def loss(x):
+        code = checkpoint(encoder, x.detach(), use_reentrant=True)
+        return d(net(x + code), x).square().mean()
+
+    if is_frozen:
+        assert_sound(gg.check(loss, points()))
+    else:
+        finding = only_finding(gg.check(loss, points()), "inert_term", "code = ")
+        assert "use_reentrant=False" in finding.message

@@ -23,6 +23,8 @@ from tests.diagnose.cases import (
     slope_loss,
 )
 
+pytestmark = pytest.mark.usefixtures("check_both_ways")
+
 
 class TestWrongDerivative:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -227,7 +229,8 @@ class TestInertTerm:
         def loss(x):
             return model(x).mean() + take(lambda x: model(x).sum(), x).square().sum()
 
-        only_finding(gg.check(loss, points(2)), "inert_term", "take(")
+        finding = only_finding(gg.check(loss, points(2)), "inert_term", "take(")
+        assert f"functional.{take.__name__}(..., create_graph=True)" in finding.message
 
     def test_read_from_the_grad_attribute(self):
         model = mlp()
@@ -371,6 +374,12 @@ class TestNonFinite:
         report = gg.check(lambda x: model(x).mean(), torch.full((3, 2), torch.nan))
         assert "already" in only_finding(report, "non_finite").message
 
+    def test_under_anomaly_detection(self):
+        model = mlp()
+        with torch.autograd.detect_anomaly():
+            report = gg.check(lambda x: d((0 * model(x)).sqrt(), x).sum(), points())
+        assert "`sqrt`" in only_finding(report, "non_finite").message
+
     def test_a_nan_that_goes_nowhere_is_not_blamed(self):
         w = torch.zeros(2, requires_grad=True)
 
@@ -391,6 +400,8 @@ class TestBroadcast:
             lambda slope, target: (slope.sum(1, keepdim=True) - target).square().mean(),
             lambda slope, target: (slope[:, 0] - target[:, None]).square().mean(),
             lambda slope, target: (slope[:, 0] + slope[:, 1:]).square().mean(),
+            lambda slope, target: (slope[:, :1] + target).sum(),
+            lambda slope, target: (slope[:, :1] * target).mean(),
             lambda slope, target: F.mse_loss(slope[:, :1], target),
         ],
     )

@@ -27,6 +27,8 @@ from tests.diagnose.cases import (
     slope_loss,
 )
 
+pytestmark = pytest.mark.usefixtures("check_both_ways")
+
 QUICK_WORKLOADS = ("lyapunov", "burgers", "maml", "forces")
 
 
@@ -210,6 +212,26 @@ def sound_losses():
         h = f[0](x)
         scores = (h @ h.T).masked_fill(torch.ones(9, 9).triu(1).bool(), -torch.inf)
         return d(scores.softmax(-1) @ f(x), x).square().mean()
+
+    def column_plus_vector_under_a_mean(f, x):
+        return (f(x) + 10 * d(f(x), x).square().sum(1)).mean()
+
+    def column_of_zeros_that_keeps_a_graph(f, x):
+        return (0 * f(x) + d(f(x), x).square().sum(1)).square().mean()
+
+    def column_against_a_vector_of_zeros(f, x):
+        return F.mse_loss(d(f(x), x)[:, :1], torch.zeros(9))
+
+    def field_packed_from_the_input(f, x):
+        return (d(f(x), x) @ torch.tensor([x[0, 0] * x[0, 1], -x[0, 0]])).mean()
+
+    def nan_in_the_gradient_of_the_points(f, x):
+        lengths = (x[:, None] - x[None]).norm(dim=2, keepdim=True).expand(9, 9, 2)
+        return d(f(lengths)[..., 0] * (1 - torch.eye(9)), x).square().mean()
+
+    def probe_through_a_convolution(f, x):
+        u = F.conv1d(f(x).T, torch.ones(1, 1, 3), padding=1).T
+        return torch.autograd.grad(u, x, torch.randn(9, 1), create_graph=True)[0].square().mean()
 
     def guarded_where(f, x):
         u = f(x)

@@ -22,6 +22,8 @@ from tests.diagnose.cases import (
     slope_loss,
 )
 
+pytestmark = pytest.mark.usefixtures("check_both_ways")
+
 
 def loss_in(modes, f, *shapes, dtype=torch.float64):
     """A loss whose training needs the derivative `modes` of `f`, along a line through its inputs.
@@ -186,7 +188,10 @@ def test_missing(name):
     assert name.split()[0].removesuffix("ed") in finding.message
 
 
-def test_missing_in_stock_layers():
+def test_missing_in_stock_layers(request):
+    if "script" in request.node.name:
+        reason = "a script runs without oneDNN's LSTM, which has no float64 form"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     lstm = nn.LSTM(2, 2)
     only_finding(
         gg.check(loss_in("RF", lambda x: lstm(x)[0], (3, 1, 2), dtype=torch.float32)),

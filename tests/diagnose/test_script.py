@@ -30,11 +30,11 @@ ROOT = Path(__file__).parents[2]
 RATE = nn.Parameter(torch.zeros(()))
 
 
-def training(loss, *middle, steps=None):
+def training(loss, *middle, steps=None, length=10_000):
     def program():
         net = mlp(*middle)
         optimizer = torch.optim.Adam(net.parameters())
-        for step in range(10_000):
+        for step in range(length):
             optimizer.zero_grad()
             value = loss(net, points())
             value = value[0] if isinstance(value, tuple) else value
@@ -60,10 +60,12 @@ QUICK_IDIOMS = ("operators", "fgsm", "straight_through", "data_attribute", "func
 )
 def test_a_sound_program_runs_once_for_a_few_steps(name, capsys):
     steps = []
-    status, printed = outcome(training(sound_losses()[name], steps=steps), capsys)
+    status, printed = outcome(training(sound_losses()[name], steps=steps, length=12), capsys)
     assert status == 0 and "agrees with float64" in printed, printed
     assert "could not confirm" not in printed
-    assert [step for step, *_ in steps] == list(range(len(steps))) and 0 < len(steps) < 10
+    assert [step for step, *_ in steps] == list(range(len(steps)))
+    # Only the wait for a derivative makes it go on.
+    assert len(steps) == 12 if "no loss with a derivative" in printed else 0 < len(steps) < 10
 
 
 def without_graph(f, x):
@@ -132,17 +134,8 @@ def test_a_fault_is_printed_with_its_line(name, capsys):
     assert detail in printed
 
 
-@pytest.mark.xfail(reason="a program that runs once cannot show what an array depends on")
-def test_any_trip_through_numpy_is_found(capsys):
-    def loss(f, x):
-        u = f(x).detach().numpy()
-        return (f(x) + torch.from_numpy(3 * u + u**2)).square().mean()
-
-    assert outcome(training(loss), capsys)[0] == 1
-
-
 def test_a_function_that_computes_out_of_sight_is_not_blamed(capsys):
-    assert outcome(training(lambda f, x: f(x).sum(), Apply(SineInNumpy)), capsys)[0] == 0
+    assert outcome(training(lambda f, x: f(x).sum(), Apply(SineInNumpy), length=4), capsys)[0] == 0
 
 
 def test_a_pass_that_comes_late_is_waited_for(capsys):
@@ -151,8 +144,10 @@ def test_a_pass_that_comes_late_is_waited_for(capsys):
         optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in (critic, generator)]
         while True:
             for _ in range(8):
+                critic.zero_grad()
                 critic(generator(points()).detach()).mean().backward()
                 optimizers[0].step()
+            generator.zero_grad()
             critic(generator(points())).mean().backward()
             optimizers[1].step()
 
@@ -163,19 +158,19 @@ def test_a_pass_that_comes_late_is_waited_for(capsys):
 def test_plain_tensors_stepped_by_hand(capsys):
     def program():
         w = torch.randn(2, 1, dtype=torch.float64, requires_grad=True)
-        for _ in range(100):
+        for _ in range(5):
             (torch.randn(5, 2).double() @ w).sin().sum().backward()
             w.data -= 0.1 * w.grad
             w.grad.zero_()
 
     status, printed = outcome(program, capsys)
-    assert status == 0 and "2 weights agrees" in printed
+    assert status == 0 and "2 weights in `w` agrees" in printed
 
 
 def test_weights_that_share_one_flat_vector(capsys):
     def program():
         net = mlp()
-        for _ in range(100):
+        for _ in range(5):
             slope_loss(net)(points()).backward()
             flat = nn.utils.parameters_to_vector(net.parameters()).detach()
             nn.utils.vector_to_parameters(0.9 * flat, net.parameters())

@@ -8,6 +8,8 @@ import pytest
 import gradgrad as gg
 from tests.diagnose.cases import assert_sound
 
+pytestmark = pytest.mark.usefixtures("check_both_ways")
+
 PAGE = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
 OPENING, *SECTIONS = PAGE.split("\n## ")
 SYMPTOMS = {section.partition("\n")[0]: section for section in SECTIONS if "def broken" in section}

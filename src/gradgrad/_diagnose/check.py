@@ -1,27 +1,31 @@
 """`check`: examine a loss as it is written."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from gradgrad._diagnose.findings.broadcasts import broadcasts
-from gradgrad._diagnose.findings.copies import copies_trained, throwaway_copy
+from gradgrad._diagnose.findings.copies import throwaway_weights
 from gradgrad._diagnose.findings.failures import failed_backward, failure
-from gradgrad._diagnose.findings.lost_graphs import first_order_steps, lost_graphs, no_graph_at_all
-from gradgrad._diagnose.findings.non_finite import all_finite, non_finite
+from gradgrad._diagnose.findings.lost_graphs import first_order_steps, lost_graphs
+from gradgrad._diagnose.findings.no_graph import no_graph_at_all, restarted_terms
+from gradgrad._diagnose.findings.non_finite import all_finite, non_finite, of_weights
 from gradgrad._diagnose.findings.rows import coupled_rows
 from gradgrad._diagnose.findings.tangents import forward_passes, wrong_tangents
+from gradgrad._diagnose.findings.trips import trips
 from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
 from gradgrad._diagnose.findings.wrong import (
     inner_passes,
     wrong_derivatives,
     wrong_inner_derivatives,
 )
-from gradgrad._diagnose.report import Report, distinct
+from gradgrad._diagnose.report import OUT_OF_MEMORY, Report, distinct
 from gradgrad._diagnose.slopes import has_foreign_derivatives
 from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.memory import is_out_of_memory
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._ir.location import Location
@@ -68,7 +72,7 @@ def _examine(subject: Subject) -> Report:
     with WatchedRun(subject) as run:
         try:
             run.forward()
-        except RuntimeError as error:
+        except Exception as error:
             return Report([failure(run, error)], [f"{_NOT_COMPARED}, since the loss raises."])
         if hasattr(run, "loss"):
             finish = _examine_run(run)
@@ -81,15 +85,18 @@ def _examine(subject: Subject) -> Report:
 
 def _examine_run(run: WatchedRun) -> Callable[[], Report]:
     """Settle all that reads `run`. The function that this gives is for after `run` is undone."""
-    subject, lost = run.subject, lost_graphs(run)
-    copies = [throwaway_copy(run, x) for x in copies_trained(run)]
+    subject, lost = run.subject, [*lost_graphs(run), *trips(run)]
+    restarted = [
+        found for x, found in restarted_terms(run).items() if x not in run.calls.gradients_read
+    ]
+    copies = [*throwaway_weights(run), *([] if lost else restarted)]
     findings, notes = [*lost, *copies, *broadcasts(run), *coupled_rows(run)], first_order_steps(run)
 
     def without_comparison(why: str) -> Report:
         return Report(distinct(findings), [*notes, f"{_NOT_COMPARED}, since {why}."])
 
     try:
-        finite = all_finite([run.loss, *run.backward().values()])
+        finite = all_finite([run.loss, *of_weights(run, run.backward())])
     except RuntimeError as error:
         if "use_reentrant" in str(error):
             return partial(without_comparison, "that needs `use_reentrant=False`")
@@ -114,9 +121,16 @@ def _examine_run(run: WatchedRun) -> Callable[[], Report]:
         if device := next((w.device for w in weights if not _has_float64(w.device)), None):
             findings.extend([] if findings else last_resort)
             return without_comparison(f"{device} has no float64")
-        wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
-        wrong = wrong or wrong_tangents(subject, passes)
-        wrong = wrong or wrong_inner_derivatives(subject, weights, inner)
+        try:
+            wrong, note = wrong_derivatives(subject, weights, by_points_too=foreign)
+            wrong = wrong or wrong_tangents(subject, passes)
+            wrong = wrong or wrong_inner_derivatives(subject, weights, inner)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            findings.extend([] if findings else last_resort)
+            report = without_comparison("memory ran out. Pass a smaller batch")
+            return replace(report, _caveat=OUT_OF_MEMORY)
         return Report(distinct([*wrong, *findings] or last_resort), [*notes, note])
 
     return finish

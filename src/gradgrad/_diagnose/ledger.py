@@ -6,9 +6,10 @@ What a node loses is its share of the error in the loss's slope, and the shares 
 it. So one backward pass and three evaluations find every call at fault, however deep it lies.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +18,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.live import LiveRun
+from gradgrad._diagnose.watch.nearby import root_mean_square
 from gradgrad._diagnose.watch.record import KernelRun, UserCall
 from gradgrad._effects.walk import nodes_below
 
@@ -41,6 +44,7 @@ FINE = Scale(step=1e-7, tolerance=2e-5, rounding=1e-14, unevenness=0.02)
 COARSE = Scale(step=3e-4, tolerance=1e-2, rounding=3e-7, unevenness=0.2)
 # The steps to the two sides differ, so that a jump cannot pass for a slope.
 SIDES = (-1, 3)
+_SINGLE_ROUNDING = 2e-7
 
 
 class WrongNode(NamedTuple):
@@ -53,23 +57,79 @@ class WrongNode(NamedTuple):
 
 
 class Ledger:
-    """The gradients that enter and leave the nodes of each call, in one backward pass of `run`.
+    """What enters and leaves the nodes of each call, in one backward pass of `run`.
 
-    Nothing can be said of a node unless each of its tensors `is_known`.
+    Each call has a row for each order. Its columns are what came in, and what went out.
     """
 
-    def __init__(self, run: WatchedRun, is_known: Callable[[Edge], bool]) -> None:
-        # For each call and order, its row in the totals.
+    def __init__(self, run: WatchedRun) -> None:
         self.accounts: dict[UserCall, dict[int, int]] = defaultdict(dict)
-        # For each tensor: (row, column, gradient). The columns are what came in, and what went out.
-        self.entries: dict[Edge, list[tuple[int, int, Tensor]]] = defaultdict(list)
-        self._rows, self._is_known = 0, is_known
-        self._kept: list[Tensor] = []
+        self._run, self._rows = run, 0
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """The backward pass is to be made inside this block."""
         with ExitStack() as hooks:
-            for node in nodes_below([run.loss.grad_fn]):
-                if (maker := run.kernels.maker(node)) is not None:
-                    hooks.enter_context(node.register_hook(partial(self._enter, run, node, *maker)))
-            self.gradients = run.backward(to_every_leaf=True)
+            for node in nodes_below([self._run.loss.grad_fn]):
+                if (maker := self._run.kernels.maker(node)) is not None:
+                    hooks.enter_context(node.register_hook(partial(self._enter, node, *maker)))
+            yield
+
+    def _faults(
+        self,
+        rates: Sequence[Tensor],
+        noise: Tensor,
+        cuts: Mapping[UserCall, list[KernelRun]],
+        scale: Scale,
+    ) -> list[WrongNode]:
+        """From the rates of the table at each of `SIDES`, and the rounding error of each row."""
+        losses = [rate[:, 0] - rate[:, 1] for rate in rates]
+        faults = []
+        for call, orders in self.accounts.items():
+            rows = list(orders.values())
+            before, after = (float(loss[rows].sum()) for loss in losses)
+            lost, flow = centred(before, after), float(rates[0][rows].abs().max())
+            allowed = scale.tolerance * flow + float(noise[rows].sum())
+            if abs(lost) > allowed and abs(before - after) <= scale.unevenness * abs(lost):
+                order = min(k for k, row in orders.items() if abs(losses[0][row]) > abs(lost) / 20)
+                faults.append(WrongNode(call, order, abs(lost) / flow, cuts.get(call, [])))
+        return faults
+
+    def _enter(self, node: Node, call: UserCall, order: int, given: Any, taken: Any) -> None:
+        edges = [(0, (node, i), g) for i, g in enumerate(taken)]
+        for (parent, i), g in zip(node.next_functions, given, strict=False):
+            if parent is not None:
+                edges.append((1, (getattr(parent, "variable", parent), i), g))
+        edges = [edge for edge in edges if edge[2] is not None]
+        with self._run.kernels.paused():
+            # Nothing can be said of a node unless each of its tensors is known.
+            row = None
+            if all(self._knows(edge) and not g.is_nested for _, edge, g in edges):
+                if order not in self.accounts[call]:
+                    self.accounts[call][order] = self._rows
+                    self._rows += 1
+                row = self.accounts[call][order]
+            for column, edge, g in edges:
+                self._book(row, column, edge, g)
+
+    def _knows(self, edge: Edge) -> bool:
+        raise NotImplementedError
+
+    def _book(self, row: int | None, column: int, edge: Edge, gradient: Tensor) -> None:
+        raise NotImplementedError
+
+
+class KeptLedger(Ledger):
+    """Keeps the gradients, to set them against the values of later evaluations."""
+
+    def __init__(self, run: WatchedRun, known: Container[Edge]) -> None:
+        super().__init__(run)
+        # For each tensor: (row, column, gradient).
+        self.entries: dict[Edge, list[tuple[int, int, Tensor]]] = defaultdict(list)
+        self._known = known
+        self._kept: list[Tensor] = []
+        with self.open():
+            run.backward(to_every_leaf=True)
 
     def blank(self) -> Tensor:
         return torch.zeros(self._rows, 2, dtype=torch.float64, device="cpu")
@@ -89,37 +149,62 @@ class Ledger:
     ) -> list[WrongNode]:
         """From the totals where the weights are, and at each of `SIDES`."""
         rates = [(there - here) / (s * scale.step) for there, s in zip(sides, SIDES, strict=True)]
-        losses = [rate[:, 0] - rate[:, 1] for rate in rates]
-        noise = scale.rounding * here.abs().sum(1) / scale.step
-        faults = []
-        for call, orders in self.accounts.items():
-            rows = list(orders.values())
-            before, after = (float(loss[rows].sum()) for loss in losses)
-            lost, flow = centred(before, after), float(rates[0][rows].abs().max())
-            allowed = scale.tolerance * flow + float(noise[rows].sum())
-            if abs(lost) > allowed and abs(before - after) <= scale.unevenness * abs(lost):
-                order = min(k for k, row in orders.items() if abs(losses[0][row]) > abs(lost) / 20)
-                faults.append(WrongNode(call, order, abs(lost) / flow, cuts.get(call, [])))
-        return faults
+        return self._faults(rates, scale.rounding * here.abs().sum(1) / scale.step, cuts, scale)
 
-    def _enter(
-        self, run: WatchedRun, node: Node, call: UserCall, order: int, given: Any, taken: Any
-    ) -> None:
-        edges = [(0, (node, i), g) for i, g in enumerate(taken)]
-        for (parent, i), g in zip(node.next_functions, given, strict=False):
-            if parent is not None:
-                edges.append((1, (getattr(parent, "variable", parent), i), g))
-        edges = [edge for edge in edges if edge[2] is not None]
-        if any(not self._is_known(edge) or g.is_nested for _, edge, g in edges):
+    def _knows(self, edge: Edge) -> bool:
+        return edge in self._known
+
+    def _book(self, row: int | None, column: int, edge: Edge, gradient: Tensor) -> None:
+        if row is not None:
+            self.entries[edge].append((row, column, self._run.shadows.read(gradient)))
+            # The engine adds in place to a gradient that nobody else holds.
+            self._kept.append(gradient)
+
+
+class LiveLedger(Ledger):
+    """For a program, whose rates are known before its backward pass. It keeps no gradient."""
+
+    _run: LiveRun
+
+    def __init__(self, run: LiveRun) -> None:
+        super().__init__(run)
+        # The loss's slope as the gradient gives it, and its spread over random directions.
+        self.claimed = self.spread = 0.0
+        # The weights that were given a gradient.
+        self.weights: dict[Tensor, None] = {}
+        self._rates: dict[tuple[int, int, int], float] = defaultdict(float)
+        self._noise: dict[int, float] = defaultdict(float)
+
+    def faults(self) -> list[WrongNode]:
+        rates = torch.zeros(len(SIDES), self._rows, 2, dtype=torch.float64, device="cpu")
+        for place, rate in self._rates.items():
+            rates[place] = rate
+        noise = rates.new_tensor([self._noise[row] for row in range(self._rows)])
+        return self._faults(list(rates), noise, self._run.cuts, FINE)
+
+    def _knows(self, edge: Edge) -> bool:
+        return self._run.rates_at(edge) is not None
+
+    def _book(self, row: int | None, column: int, edge: Edge, gradient: Tensor) -> None:
+        rates, shadows = self._run.rates_at(edge), self._run.shadows
+        if not (rates and rates.sides and shadows.is_on) or gradient.is_nested:
             return
-        if order not in self.accounts[call]:
-            self.accounts[call][order] = self._rows
-            self._rows += 1
-        with run.kernels.paused():
-            for column, edge, g in edges:
-                self.entries[edge].append((self.accounts[call][order], column, run.shadows.read(g)))
-                # The engine adds in place to a gradient that nobody else holds.
-                self._kept.append(g)
+        with shadows.if_memory_allows():
+            gradient = shadows.read(gradient).to_dense()
+            if gradient.shape != rates.sides[0].shape:
+                return
+            slopes = [dot(gradient, side) for side in rates.sides]
+            length = root_mean_square(gradient) * math.sqrt(gradient.numel())
+            if isinstance(edge[0], Tensor):
+                self.weights[edge[0]] = None
+                self.claimed += slopes[0]
+                self.spread = math.hypot(self.spread, length * rates.size)
+            if row is not None:
+                for side, slope in enumerate(slopes):
+                    self._rates[side, row, column] += slope
+                # The differences were rounded in float64, and then again to be stored.
+                stored = _SINGLE_ROUNDING * root_mean_square(rates.sides[0])
+                self._noise[row] += length * (FINE.rounding * rates.size / FINE.step + stored)
 
 
 def edge_of(tensor: Tensor) -> Edge:

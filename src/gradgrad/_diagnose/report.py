@@ -17,7 +17,12 @@ Kind = Literal[
     "non_finite",
     "broadcast",
     "stale_graph",
+    "untrained_weight",
+    "lost_gradient",
+    "stale_gradient",
 ]
+
+OUT_OF_MEMORY = "memory ran out, so not everything was examined"
 
 _WIDTH = 88
 
@@ -60,6 +65,8 @@ class Report:
     findings: list[Finding]
     # What was compared, and what could not be.
     _notes: list[str]
+    # Takes the place of "no findings", where that would promise too much.
+    _caveat: str = ""
 
     @property
     def ok(self) -> bool:
@@ -71,6 +78,8 @@ class Report:
     @property
     def _headline(self) -> str:
         count = len(self.findings)
+        if self._caveat and not count:
+            return f"gg.check: {self._caveat}"
         return f"gg.check: {count or 'no'} finding{'s' * (count != 1)}"
 
     def __repr__(self) -> str:

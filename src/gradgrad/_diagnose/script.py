@@ -1,49 +1,34 @@
-"""`python -m gradgrad check`: examine the backward passes of a program as it runs."""
+"""`python -m gradgrad check`: watch a program's first steps, and say what is wrong with them."""
 
-import math
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradgrad._autodiff.patches import Patches, patched
-from gradgrad._diagnose.findings.broadcasts import broadcasts
-from gradgrad._diagnose.findings.copies import copies_trained, throwaway_copy
-from gradgrad._diagnose.findings.failures import failed_backward, failure
-from gradgrad._diagnose.findings.lost_graphs import first_order_steps, lost_graphs
-from gradgrad._diagnose.findings.non_finite import all_finite, first_non_finite
-from gradgrad._diagnose.findings.rows import coupled_rows
-from gradgrad._diagnose.findings.vanishing import vanishing_derivatives
-from gradgrad._diagnose.findings.wrong import (
-    MOST_INNER_PASSES,
-    blame,
-    gradient_of,
-    new_functions,
-    verdict,
-)
-from gradgrad._diagnose.ledger import FINE, SIDES, Ledger, dot, is_the_slope
-from gradgrad._diagnose.report import Finding, Report, distinct
+from gradgrad._autodiff.patches import patched
+from gradgrad._diagnose.differences import is_inexact
+from gradgrad._diagnose.findings.failures import explained
+from gradgrad._diagnose.findings.non_finite import NonFinitePasses, looked_at
+from gradgrad._diagnose.findings.steps import lost_gradients, stale_gradients
+from gradgrad._diagnose.ledger import FINE, SIDES
+from gradgrad._diagnose.passes import BackwardFails, PassExaminer
+from gradgrad._diagnose.patience import Patience
+from gradgrad._diagnose.report import OUT_OF_MEMORY, Finding, Report, distinct
 from gradgrad._diagnose.watch.evaluation import loss_of
 from gradgrad._diagnose.watch.live import LiveRun
-from gradgrad._diagnose.watch.record import BackwardPass
-from gradgrad._diagnose.watch.shadow import typical_size
+from gradgrad._diagnose.watch.memory import is_out_of_memory
+from gradgrad._diagnose.watch.places import stack_of
+from gradgrad._diagnose.watch.record import InnerDerivative, Stack, WatchedPass, upstream
 from gradgrad._diagnose.watch.subject import Subject
-from gradgrad._effects.walk import nodes_below
-from gradgrad._ir.location import is_user_file, running_frames
+from gradgrad._effects.undo import Undo
+from gradgrad._optim.gauss_newton import GaussNewton
+from gradgrad._torch.pytree import tensors_in
 
-# Each kind of pass is examined this often: a layer that starts at zero hides others at first.
-_EXAMINATIONS = 2
-# The program is stopped after this many passes in a row of kinds that have been examined; after
-# more if an optimizer has yet to take its turn, as a generator's does after five critic steps.
-_QUIET_PASSES, _QUIET_PASSES_WHILE_WAITING = 2, 24
-# And at the first pass that begins this long after the first of all.
-_MOST_SECONDS = 30
+# A loop over the entries of a Jacobian takes many derivatives, and the first stand for the rest.
+_MOST_DERIVATIVES = 8
 
 _CLEAN, _FINDINGS, _NOTHING_SEEN = 0, 1, 2
 
@@ -52,180 +37,220 @@ class _StopProgram(BaseException):
     """Ends the program. It is no `Exception`, so that the program's own handlers let it pass."""
 
 
-def check_script(run: Callable[[], object], steps: int | None = None) -> int:
-    """Run a program for its first few steps, print what is wrong, and give the exit status."""
-    examination = _Examination(run, steps)
-    with examination.watching():
-        try:
-            run()
-        except _StopProgram:
-            pass
-        except SystemExit as leaving:
-            if leaving.code and not examination.findings:
-                raise
-        except RuntimeError as error:
-            with examination.run.kernels.paused():
-                examination.findings.append(failure(examination.run, error))
+def check_script(program: Callable[[], object], steps: int | None = None) -> int:
+    """Run a program for its first few steps, print what is wrong, and give the exit status.
+
+    An error that has nothing to do with derivatives is raised again, after the report.
+    """
+    examination = ScriptExamination(program, steps)
     report = examination.report()
-    if report.ok and not examination.passes:
-        print("gg.check: the script ended without a backward pass, so nothing was examined.")
-        return _NOTHING_SEEN
-    print(report)
-    return _CLEAN if report.ok else _FINDINGS
+    if examination.error is None or examination.has_examined or not report.ok:
+        print(report, flush=True)
+    if examination.error is not None:
+        raise examination.error
+    if not report.ok:
+        return _FINDINGS
+    return _CLEAN if examination.has_examined and not examination.is_cut_short else _NOTHING_SEEN
 
 
-_examinations: list["_Examination"] = []
+class ScriptExamination:
+    """Making one runs the program."""
 
-
-def _wrap_add_param_group(original: Any) -> Any:
-    """PyTorch has a hook for an optimizer's steps, and none for its making."""
-
-    def add_param_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
-        original(optimizer, group)
-        for examination in _examinations:
-            examination.waiting.add(id(optimizer))
-            for weight in optimizer.param_groups[-1]["params"]:
-                examination.run.optimized[weight] = None
-
-    return add_param_group
-
-
-_for_optimizers = Patches()
-_for_optimizers.add(Optimizer, "add_param_group", _wrap_add_param_group)
-
-
-class _Examination:
-    def __init__(self, program: Callable[[], object], steps: int | None) -> None:
-        self._steps_left = steps or 0
-        self.run = LiveRun(Subject(program, (), {}), [side * FINE.step for side in SIDES])
-        self.run.calls.on_pass = self._before_pass
-        self.findings: list[Finding] = []
-        self.passes = 0
-        # The optimizers that have not yet begun a step, by `id`.
-        self.waiting: set[int] = set()
-        self._examined: Counter[Any] = Counter()
-        self._verdicts: dict[Any, str] = {}
-        self._notes: list[str] = []
-        self._copies: list[tuple[Tensor, Finding]] = []
-        self._quiet, self._deadline = 0, math.inf
-        self._steps_before = self._inner_passes = 0
-        self._functions: set[type] = set()
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def __init__(self, program: Callable[[], object], steps: int | None = None) -> None:
+        # What the program died of, if no finding explains it.
+        self.error: BaseException | None = None
+        # Whether memory ran out for the program itself.
+        self.is_cut_short = False
+        self._run = run = LiveRun(Subject(program, (), {}), [side * FINE.step for side in SIDES])
+        self._examiner, self._non_finite = PassExaminer(), NonFinitePasses()
+        self._patience = Patience(run.loop, self._examiner, steps, self._has_findings)
+        # Until a loss trains: the latest derivative on each line that may be the program's last.
+        self._derivatives: dict[Stack, tuple[WatchedPass, InnerDerivative]] = {}
+        self._derivative_lines: set[Stack] = set()
+        self._fatal: list[Finding] = []
+        self._ending, self._is_finished = "", False
+        run.calls.around_pass, run.loop.on_step = self._around_pass, self._before_step
         # With this loaded, `torch.compile` is told to run eagerly, even where it is yet to be used.
         import_module("torch._dynamo")
-        with ExitStack() as stack:
-            _examinations.append(self)
-            stack.callback(_examinations.remove, self)
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            for context in (patched(), _for_optimizers.applied(), self.run, self.run.watching()):
-                stack.enter_context(context)
-            yield
+        with patched(), run, run.loop.watching(), run.watching():
+            self._watch(program)
+        run.compare(False)
+        examiner = self._examiner
+        self._found = examiner.losses if examiner.losses.losses else examiner.derivatives
+        self._found.try_samples()
+
+    @property
+    def has_examined(self) -> bool:
+        return bool(self._found.losses)
 
     def report(self) -> Report:
-        # Whoever reads a copy's gradient, or gives the copy to an optimizer, means to train it.
-        used = self.run.calls.gradients_read, self.run.optimized
-        lost = [finding for x, finding in self._copies if not any(x in table for table in used)]
-        notes = dict.fromkeys([*self._notes, *self._verdicts.values()])
-        return Report(distinct([*self.findings, *lost]), list(notes))
+        run, found = self._run, self._found
+        untrained, notes = self._examiner.roles.judge(run)
+        findings = [*self._fatal, *found.standing(), *self._non_finite.standing(), *untrained]
+        findings = distinct([*findings, *self._faults_of_steps(has_cause=bool(findings))])
+        losses = [f"{title} {outcome}" for title, outcome in found.losses.items()]
+        notes = [*found.notes, *losses, *notes, *self._patience.notes(), self._ending]
+        headline = ""
+        if self.is_cut_short or run.shadows.ran_out_of_memory:
+            headline = OUT_OF_MEMORY
+        elif not self.has_examined:
+            how = "ended" if self._is_finished else "was stopped"
+            headline = f"the script {how} without a backward pass, so nothing was examined"
+        elif not found.has_derivative:
+            headline = "no loss with a derivative in it was reached"
+        elif self.error is not None:
+            headline = "the script was ended by an error that is not about derivatives"
+        return Report(findings, list(filter(None, dict.fromkeys(notes))), headline)
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self.waiting.discard(id(optimizer))
-        self._steps_left -= 1
-        # The noted calls would keep the finished step's tensors alive.
-        self.run.calls.forget()
-
-    def _before_pass(self, backward: BackwardPass) -> None:
-        if not backward.trains:
-            self._before_inner_pass(backward)
-            return
-        patience = _QUIET_PASSES_WHILE_WAITING if self.waiting else _QUIET_PASSES
-        if self._steps_left <= 0 and (self._quiet >= patience or time.monotonic() > self._deadline):
-            raise _StopProgram
-        self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
-        self.passes += 1
-        self._quiet += 1
-        with self.run.kernels.paused():
-            kind = _kind_of(backward)
-        if self._examined[kind] < _EXAMINATIONS:
-            self._examined[kind] += 1
-            self._quiet = 0
-            run = self.run.at(loss_of(backward), backward.call)
-            with run.kernels.paused():
-                outcome = self._examine(run)
-            place = backward.call.entry or backward.call.location
-            self._verdicts[kind] = f"The backward pass at {place}: {outcome}"
-        self._steps_before = len(self.run.ops)
-
-    def _before_inner_pass(self, backward: BackwardPass) -> None:
-        """A wrong `backward` here spoils the loss's value, and may not show in its gradient."""
-        self._inner_passes += 1
-        if self._inner_passes > MOST_INNER_PASSES:
-            return
-        with self.run.kernels.paused():
-            fresh = new_functions(backward, self._functions)
-        if fresh:
-            self._functions |= fresh
-            run = self.run.at(loss_of(backward), backward.call)
-            # If this pass raises, so will the program's own.
-            with run.kernels.paused(), suppress(RuntimeError):
-                self._compare(run, Ledger(run, run.knows))
-
-    def _examine(self, run: LiveRun) -> str:
-        lost = lost_graphs(run)
-        self.findings += [
-            *lost,
-            *broadcasts(run),
-            *coupled_rows(run),
-            *vanishing_derivatives(run)(),
+    def _faults_of_steps(self, *, has_cause: bool) -> list[Finding]:
+        is_over = (self._is_finished or self._patience.has_given_up) and not has_cause
+        return [
+            *lost_gradients(self._run, is_over=is_over),
+            *stale_gradients(self._run, self._examiner.roles.named),
         ]
-        self._notes += first_order_steps(run)
-        if self.passes > 1:
-            fresh = set(run.ops[self._steps_before :])
-            copies = [x for x in copies_trained(run) if run.kernels.writer(x) in fresh]
-            self._copies += [(x, throwaway_copy(run, x)) for x in copies]
+
+    def _has_findings(self) -> bool:
+        found = self._examiner.losses.standing() or self._examiner.roles.judge(self._run)[0]
+        return bool(found or self._non_finite.standing() or self._faults_of_steps(has_cause=False))
+
+    def _watch(self, program: Callable[[], object]) -> None:
+        run = self._run
+        error: BaseException | None = None
         try:
-            ledger = Ledger(run, run.knows)
-        except RuntimeError as error:
-            if "use_reentrant" in str(error):
-                return "its gradient was not compared, since that needs `use_reentrant=False`."
-            self.findings += failed_backward(run, error, lost)
-            raise _StopProgram from None
-        if not all_finite([run.loss, *ledger.gradients.values()]):
-            self.findings.append(first_non_finite(run, ledger.gradients))
+            program()
+            self._is_finished = True
+        except _StopProgram:
+            pass
+        except KeyboardInterrupt as interrupt:
+            self.error = interrupt
+        except SystemExit as leaving:
+            self._is_finished, error = not leaving.code, leaving if leaving.code else None
+        except Exception as raised:
+            error = raised
+        run.kernels.suspended = False
+        with run.kernels.paused():
+            run.loop.fates.settle_all()
+            if error is not None:
+                self._explain(error)
+            elif self._is_finished:
+                # A guard may end the loop in peace.
+                self._fatal += looked_at(run, has_died=False)
+            if not (self._patience.passes or self.is_cut_short):
+                for backward, derivative in self._derivatives.values():
+                    self._examine_derivative(backward, derivative)
+        self._derivatives.clear()
+
+    def _explain(self, error: BaseException) -> None:
+        run, stack = self._run, stack_of(error)
+        where = f" at {stack[-1].location}" if stack else ""
+        if is_out_of_memory(error):
+            self.is_cut_short = True
+            self._ending = f"Memory ran out{where}. Pass the script a smaller batch."
+            return
+        self._non_finite.has_died = True
+        failed = next((d for d in run.derivatives.taken[-1:] if not d.is_done), None)
+        roots = failed.outputs if failed and not failed.inputs else []
+        is_constant = len(roots) == 1 and roots[0].numel() == 1 and not roots[0].requires_grad
+        if failed and is_constant:
+            self._examiner.examine_constant(run.at(roots[0], failed.call), failed.call)
+        elif (finding := explained(run, error)) is not None:
+            self._fatal.append(finding)
+        else:
+            self._fatal += looked_at(run, has_died=True)
+        if is_constant or self._fatal or self._non_finite.standing():
+            said = str(error).partition("\n")[0]
+            self._ending = f"The script died{where}, of {type(error).__name__}: {said}"
+        elif not (isinstance(error, SystemExit) and self._has_findings()):
+            self.error = error
+
+    def _before_step(self, optimizer: Optimizer, closure: Any) -> bool:
+        if self._patience.is_over_at_step():
             raise _StopProgram
-        return self._compare(run, ledger)
+        if not isinstance(optimizer, GaussNewton) or closure is None:
+            return True
+        # It records its closure, and takes the derivatives itself. So that is run once more here.
+        run, passes = self._run, self._patience.passes
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        with Undo() as undo, torch.enable_grad():
+            for weight in weights:
+                undo.tensor(weight)
+                weight.grad = None
+            residuals = filter(is_inexact, tensors_in(closure()))
+            terms = [(y * y.conj()).real.mean() for y in residuals if y.requires_grad]
+            if terms and passes == self._patience.passes:
+                call, loss = run.places.call("step"), sum(terms[1:], terms[0])
+                self._before_loss(WatchedPass(call, [loss], [None], trains=True))
+            with run.kernels.paused():
+                run.loop.fates.apply(weights, run.loop.rounds)
+        self._run.compare(self._patience.compares)
+        return False
 
-    def _compare(self, run: LiveRun, ledger: Ledger) -> str:
-        directions, read = run.shadows.directions, run.shadows.read
-        gradients = {x: read(g) for x, g in ledger.gradients.items() if run.values_at((x, 0))}
-        if not gradients:
-            return "it reaches no weight."
-        what = gradient_of(list(gradients))
-        here, *sides = (float(value) for value in run.shadows.values(run.loss))
-        slopes = [(there - here) / (s * FINE.step) for there, s in zip(sides, SIDES, strict=True)]
-        claimed = sum(dot(g, directions[x]) for x, g in gradients.items())
-        spread = math.hypot(*(float(g.norm()) * typical_size(x) for x, g in gradients.items()))
-        allowed = FINE.tolerance * spread + FINE.rounding * abs(here) / FINE.step
-        agrees, findings = is_the_slope(claimed, slopes, allowed), []
-        if not agrees:
-            totals = [ledger.blank() for _ in range(1 + len(SIDES))]
-            for edge in ledger.entries:
-                for total, value in zip(totals, run.values_at(edge) or (), strict=False):
-                    ledger.add(total, edge, value)
-            faults = ledger.faults(totals[0], totals[1:], run.cuts, FINE)
-            unseen = {step.call for step in run.ops if step.opaque}
-            findings = blame(run, faults, lambda fault: fault.call not in unseen)
-            self.findings += findings
-        sentence = verdict(what, agrees=agrees, has_findings=bool(findings))
-        return sentence[0].lower() + sentence[1:]
+    @contextmanager
+    def _around_pass(self, backward: WatchedPass, derivative: InnerDerivative) -> Iterator[None]:
+        run = self._run
+        leaves_gradients = backward.call.func is not torch.autograd.grad
+        if not (backward.trains or (leaves_gradients and not backward.inputs)):
+            self._before_derivative(backward, derivative)
+            yield
+            return
+        evaluation = self._before_loss(backward)
+        with run.kernels.paused():
+            leaves = [x for x in backward.inputs or evaluation.leaves if x.is_leaf]
+        with (
+            run.loop.depositing(backward.call, leaves)
+            if leaves_gradients
+            else nullcontext() as deposit
+        ):
+            yield
+        with run.kernels.paused():
+            if leaves_gradients:
+                gradients = [x.grad for x in leaves if run.loop.is_weight(x)]
+            else:
+                gradients = backward.results
+                for x in leaves:
+                    run.loop.follow(x).is_read = True
+            self._non_finite.note(evaluation, backward.call, gradients, deposit)
+            run.after_pass(backward)
+        run.compare(self._patience.compares)
 
+    def _before_loss(self, backward: WatchedPass) -> LiveRun:
+        run = self._run.at(loss_of(backward), backward.call)
+        self._derivatives.clear()
+        with run.kernels.paused():
+            kind = self._examiner.kind_of(run, backward)
+            if self._non_finite.is_certain or self._patience.is_over_at_loss(backward, kind):
+                raise _StopProgram
+            run.births.passes += 1
+            if kind.is_due:
+                try:
+                    self._examiner.examine_loss(run, backward, kind)
+                except BackwardFails:
+                    raise _StopProgram from None
+        return run
 
-def _kind_of(backward: BackwardPass) -> Any:
-    """What tells passes apart: the lines that led to one, and the operators in its graph."""
-    frames = (f for f in running_frames() if is_user_file(f.f_code.co_filename))
-    lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-    nodes = list(nodes_below(root.grad_fn for root in backward.roots))
-    leaves = sum(hasattr(node, "variable") for node in nodes)
-    return lines, frozenset(node.name() for node in nodes), leaves
+    def _before_derivative(self, backward: WatchedPass, derivative: InnerDerivative) -> None:
+        if backward.internal:
+            return
+        with self._run.kernels.paused():
+            if self._patience.is_over_at_derivative(backward):
+                raise _StopProgram
+        stack, lines = backward.call.stack, self._derivative_lines
+        if self._patience.passes or (stack not in lines and len(lines) >= _MOST_DERIVATIVES):
+            return
+        # A derivative that this one is made from is examined as a part of it.
+        behind = upstream(derivative.of)
+        for line, (_, earlier) in list(self._derivatives.items()):
+            if not behind.isdisjoint(earlier.of):
+                del self._derivatives[line]
+        if backward.keeps_graph:
+            self._derivatives[stack] = backward, derivative
+        elif stack not in lines:
+            # Its graph is about to be freed, so there is no waiting to see whether a loss follows.
+            self._examine_derivative(backward, derivative)
+        lines.add(stack)
+
+    def _examine_derivative(self, backward: WatchedPass, derivative: InnerDerivative) -> None:
+        with self._run.kernels.paused(False):
+            run = self._run.at(loss_of(backward), backward.call)
+        with run.kernels.paused():
+            self._examiner.examine_derivative(run, run.derivatives.anticipated(derivative))

@@ -12,7 +12,7 @@ from gradgrad._autodiff.registry import is_mended
 from gradgrad._diagnose.ledger import (
     SIDES,
     Edge,
-    Ledger,
+    KeptLedger,
     Scale,
     WrongNode,
     dot,
@@ -77,7 +77,7 @@ class Slopes:
         self._constants = Constants()
         with WatchedRun(self._subject, wide=True, constants=self._constants) as run:
             numbers = _evaluate(run, lambda number, tensor: None)
-            ledger = Ledger(run, numbers.__contains__)
+            ledger = KeptLedger(run, numbers)
         edges = {number: edge for edge, number in numbers.items()}
         self.has_custom_functions = any(call.is_custom for call in ledger.accounts)
         older = (x for x in run.kernels.outside if x.is_leaf)
@@ -96,7 +96,7 @@ class Slopes:
         return ledger.faults(here, sides, cuts, scale), run
 
     def _totals(
-        self, ledger: Ledger, edges: dict[int, Edge], seed: int, distance: float
+        self, ledger: KeptLedger, edges: dict[int, Edge], seed: int, distance: float
     ) -> tuple[Tensor, dict[tuple[int, int], float]]:
         """The ledger's totals, and a fingerprint of each value that is read without a graph."""
         untracked: dict[tuple[int, int], float] = {}

@@ -8,6 +8,7 @@ from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.record import Broadcast, KernelRun, downstream, upstream
 
 _ERROR_TERMS = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "pow", "abs"})
+_LINEAR = frozenset({"add", "sub", "rsub", "subtract", "neg"})
 _REDUCTIONS = ("sum", "mean", "linalg_vector_norm", "norm", "max", "amax")
 
 
@@ -49,6 +50,8 @@ def _is_accident(
         return False
     if any(op.name not in _REDUCTIONS and "loss" not in op.name for op in readers):
         return False
+    if _changes_nothing(found, own, table, readers):
+        return False
     if found.axis_added is None:
         return True
     # The user added the axis, so only what reads as a mean error counts against it.
@@ -59,3 +62,27 @@ def _is_accident(
     is_slope = any(op.order for op in upstream([found.column]))
     is_slope_too = any(op.order for op in upstream([found.vector]))
     return found.axis_added != found.call.location or is_slope != is_slope_too
+
+
+def _changes_nothing(
+    found: Broadcast, own: list[KernelRun], table: set[KernelRun], readers: list[KernelRun]
+) -> bool:
+    """Whether the table's mean is the same as that of its diagonal, which is what was meant."""
+    if found.reduction != "mean" and not table:
+        return False
+    if any(op.name not in ("mean", "max", "amax") or op.shape for op in readers):
+        return False
+
+    def meets_only_numbers(op: KernelRun) -> bool:
+        return all(parent in table or set(parent.shape) <= {1} for parent in op.parents)
+
+    def is_linear(op: KernelRun) -> bool:
+        name = op.name.rstrip("_")
+        is_scaled = op.parents[0] in table and table.isdisjoint(op.parents[1:])
+        is_scaled |= name == "mul" and table.isdisjoint(op.parents[:1])
+        return name in _LINEAR or (name in ("mul", "div") and is_scaled and meets_only_numbers(op))
+
+    if found.is_uniform:
+        return found.call.name != "dist" and all(map(meets_only_numbers, table.difference(own)))
+    is_mean = bool(table) and all(op.name == "mean" for op in readers)
+    return is_mean and all(map(is_linear, table)) and found.call.name in _LINEAR

@@ -1,38 +1,46 @@
 """`stale_graph`, and the other findings for a loss or a backward pass that raises."""
 
 import re
-import traceback
 
-import torch
 from torch.autograd.graph import Node
 
 from gradgrad._autodiff import graph_errors
 from gradgrad._autodiff.graph_errors import Diagnosis, diagnose
 from gradgrad._diagnose.findings import wording
-from gradgrad._diagnose.findings.lost_graphs import missing_create_graph
+from gradgrad._diagnose.findings.lost_graphs import without_graph
+from gradgrad._diagnose.findings.missing import missing_gradient
 from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.memory import is_out_of_memory
+from gradgrad._diagnose.watch.places import stack_of
 from gradgrad._diagnose.watch.record import UserCall, upstream
 from gradgrad._effects.walk import nodes_below
-from gradgrad._ir.location import Location, is_user_file
 from gradgrad._torch.engine import unpacking_error
 from gradgrad.errors import DerivativeError, RowsCoupledError, StaleGraphError
 
 
-def failure(run: WatchedRun, error: RuntimeError) -> Finding:
+def failure(run: WatchedRun, error: Exception) -> Finding:
     """The finding behind `error`, which is raised again if it is not about derivatives."""
+    if (finding := explained(run, error)) is None:
+        raise error
+    return finding
+
+
+def explained(run: WatchedRun, error: BaseException) -> Finding | None:
+    if is_out_of_memory(error):
+        return None
     here = _place(run, error)
     original = error.__cause__ if isinstance(error, DerivativeError) else error
     # A pass that fails is the last to have begun, and has no results.
-    failed = next((d for d in run.calls.derivatives[-1:] if not d.end), None)
+    failed = next((d for d in run.derivatives.taken[-1:] if not d.is_done), None)
     roots = failed.outputs if failed else [run.loss] if hasattr(run, "loss") else []
     diagnosis = original and diagnose(original, roots, failed.inputs if failed else ())
     if not diagnosis:
         if isinstance(error, DerivativeError):
             return _refusal(run, error, here)
         call, order = run.kernels.unfinished or (here, 0)
-        if order < 2 or call.is_custom or isinstance(error, torch.OutOfMemoryError):
-            raise error
+        if order < 2 or call.is_custom or not isinstance(error, RuntimeError):
+            return missing_gradient(run, error)
         return _lacks_rule(run, call, f"Its derivative of order {order} raises: {error}")
 
     fault = diagnosis.fault
@@ -41,7 +49,7 @@ def failure(run: WatchedRun, error: RuntimeError) -> Finding:
     if fault is graph_errors.NO_GRAPH:
         before = upstream(run.writers(roots), lambda op: not op.stopped)
         if dropped := next((s.dropped_by for s in run.ops if s in before and s.dropped_by), None):
-            return missing_create_graph(run, dropped, "A later derivative of it raises an error.")
+            return without_graph(run, dropped, "A later derivative of it raises an error.")
     if fault is graph_errors.ONCE:
         for op in run.ops:
             if op.order and op.call.is_custom and wording.is_once_differentiable(op.call.func):
@@ -72,10 +80,7 @@ def _lacks_rule(run: WatchedRun, call: UserCall, why: str) -> Finding:
 
 def _place(run: WatchedRun, error: BaseException) -> UserCall:
     """The last line of the user's that `error` passed through."""
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [
-        Location(f.f_code.co_filename, n) for f, n in frames if is_user_file(f.f_code.co_filename)
-    ]
+    lines = [site.location for site in stack_of(error)]
     if not lines:
         return run.places.start
     last = run.places.last
@@ -104,7 +109,7 @@ def _stale(run: WatchedRun, diagnosis: Diagnosis, here: UserCall) -> Finding:
             built = f", by {origin.builder} at {origin.location}" if origin else ""
             cause = f"This line reads a tensor that was computed before the loss ran{built}."
             return wording.finding(run, "stale_graph", reader, f"{cause} {fault.cause}", fault.cure)
-    roots = [x.grad_fn for taken in run.calls.derivatives for x in taken.outputs]
+    roots = [x.grad_fn for taken in run.derivatives.taken for x in taken.outputs]
     for node in nodes_below([*roots, run.loss.grad_fn] if hasattr(run, "loss") else roots):
         if is_stale(node) and (maker := run.kernels.maker(node)):
             needs = f"The derivative of {wording.subject_of(run, maker[0])} needs what it saved."

@@ -33,7 +33,7 @@ def forward_passes(run: WatchedRun) -> int:
     # `no_grad` stops no tangent, so the values that it holds are no constants to forward mode.
     if any(op.stopped and op.name != "detach" for op in ops):
         return 0
-    return min(_MOST_PASSES, sum(d.call.name == "unpack_dual" for d in run.calls.derivatives))
+    return min(_MOST_PASSES, sum(d.call.name == "unpack_dual" for d in run.derivatives.taken))
 
 
 def wrong_tangents(subject: Subject, passes: int) -> list[Finding]:
@@ -129,7 +129,7 @@ def _wrong(here: Tensor, *sides: Tensor, scale: Scale) -> Tensor:
 def _finding(run: WatchedRun, op: KernelRun) -> Finding:
     call = op.call
     # An outer pass sees nothing of what happens inside an inner one.
-    inner = [d.results[0] for d in run.calls.derivatives if d.call.name == "unpack_dual"]
+    inner = [d.results[0] for d in run.derivatives.taken if d.call.name == "unpack_dual"]
     if not (before := upstream([op])).isdisjoint(run.writers(inner)):
         call = _doubtful([s.call for s in run.ops if s in before]) or call
     cause = (

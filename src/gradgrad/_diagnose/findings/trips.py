@@ -1,6 +1,6 @@
 """Values that leave PyTorch, and come back into what is differentiated without their graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from gradgrad._diagnose.findings import wording
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.watch.evaluation import WatchedRun
+from gradgrad._diagnose.watch.flow import flows
 from gradgrad._diagnose.watch.record import Export, KernelRun, passes_change, upstream
 from gradgrad._ir.location import Location
 from gradgrad._torch.functorch import unwrapped
@@ -29,11 +30,16 @@ _AS_NUMBER = (
 )
 
 
-def trips(run: WatchedRun) -> Iterator[Finding]:
-    for export in {e.call.location: e for e in run.calls.exports}.values():
-        sources = upstream([export.source], lambda s: s.name == "detach" or passes_change(s))
-        of_weights = not sources.isdisjoint(run.weight_ops)
-        needed = (run.used if of_weights else set()) | differentiated(run, sources)
+def trips(run: WatchedRun) -> dict[Finding, bool]:
+    """Each finding, with whether all that it loses is a gradient of the weights."""
+    found: dict[Finding, bool] = {}
+    for export in {
+        (e.call.location, run.can_repeat or e.call.stack): e for e in run.calls.exports
+    }.values():
+        sources = upstream([export.source], _is_live)
+        of_weights = not sources.isdisjoint(run.own_weight_ops)
+        in_slope = run.differentiated(sources)
+        needed = (run.used if of_weights else set()) | in_slope
         if not needed:
             continue
         if not run.can_repeat:
@@ -44,13 +50,18 @@ def trips(run: WatchedRun) -> Iterator[Finding]:
             returns = _array_returns(run, export, needed)
         if returns:
             lines = _AS_NUMBER if export.is_number else _AS_ARRAY
-            yield wording.finding(run, "not_differentiable", export.call, *lines)
+            is_of_slope = (
+                of_weights and not run.can_repeat and _seems_to_return(run, export, in_slope)
+            )
+            finding = wording.finding(run, "not_differentiable", export.call, *lines)
+            found[finding] = of_weights and not is_of_slope
+    return found
 
 
-def differentiated(run: WatchedRun, sources: set[KernelRun]) -> set[KernelRun]:
-    """The ops behind each output that the loss differentiates by one of `sources`."""
-    outputs = [y for by, ys in run.calls.functions if not sources.isdisjoint(by) for y in ys]
-    return upstream(run.writers(outputs), passes_change)
+def _is_live(op: KernelRun) -> bool:
+    """Whether `op` would pass a derivative on, but for the `.detach()` that NumPy demands."""
+    is_gradient = op.dropped_by is not None and op.dropped_by.name == "backward"
+    return op.name == "detach" or (passes_change(op) and not is_gradient)
 
 
 def _array_returns(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
@@ -65,10 +76,12 @@ def _array_returns(run: WatchedRun, export: Export, needed: set[KernelRun]) -> b
 def _number_returns(
     run: WatchedRun, export: Export, sources: set[KernelRun], of_weights: bool
 ) -> bool:
-    places = [i for i, (by, _) in enumerate(run.calls.functions) if not sources.isdisjoint(by)]
+    evaluations = enumerate(run.derivatives.evaluations)
+    places = [i for i, found in evaluations if not sources.isdisjoint(found.by)]
 
     def results(again: WatchedRun) -> list[Tensor]:
-        outputs = [y for i, (_, ys) in enumerate(again.calls.functions) if i in places for y in ys]
+        evaluations = enumerate(again.derivatives.evaluations)
+        outputs = [y for i, found in evaluations if i in places for y in found.outputs]
         return [again.loss, *outputs] if of_weights else outputs
 
     return _changes(run, export.call.location, results)
@@ -94,10 +107,7 @@ def _changes(
 
 
 def _seems_to_return(run: WatchedRun, export: Export, needed: set[KernelRun]) -> bool:
-    """For a program that cannot run again: whether a value like the export's comes back."""
-    if export.is_number:
-        return any(op.call in export.readers for op in needed)
-    imports = (op for op, _ in run.kernels.imports if op in needed)
-    return any(
-        op.call in export.readers or op.call.location == export.call.location for op in imports
-    )
+    """For a program that cannot run again: whether its source code brings the value back."""
+    later = (op for op in needed if op.number > export.number and not op.order)
+    ends = {op.call.stack for op in later if op.name == "import" or op.call.reads_number}
+    return any(flows(export.call.stack, end) for end in ends)

@@ -43,7 +43,7 @@ def _zeros(
 ) -> list[tuple[int, int]]:
     """The results that are all zeros, as (derivative, result)."""
     found = []
-    for i, taken in enumerate(run.calls.derivatives):
+    for i, taken in enumerate(run.derivatives.taken):
         zero = [x is None or not read(unwrapped(x)).to_dense().any() for x in taken.results]
         if not taken.internal and (taken.operator in _TERMS or all(zero)):
             found += [(i, j) for j, is_zero in enumerate(zero) if is_zero]
@@ -51,16 +51,11 @@ def _zeros(
 
 
 def _finding(run: WatchedRun, index: int, position: int) -> Finding | None:
-    derivatives = run.calls.derivatives
-    taken, result = derivatives[index], derivatives[index].results[position]
+    taken = run.derivatives.taken[index]
+    result = taken.results[position]
     if result is not None and (not result.numel() or run.kernels.writer(result) not in run.used):
         return None
-    earlier = [other for other in derivatives[:index] if not other.internal]
-    if taken.operator in _HIGHER_OPERATORS:
-        own = run.ops[earlier[-1].end if earlier else 0 : taken.end]
-        sources = upstream(own, passes_change)
-    else:
-        sources = upstream(run.writers(taken.outputs), passes_change)
+    sources = upstream(taken.of, passes_change)
     if sources.isdisjoint(run.weight_ops):
         return None
     if taken.inputs and _is_apart(run, taken):
@@ -73,8 +68,7 @@ def _finding(run: WatchedRun, index: int, position: int) -> Finding | None:
             "Differentiate by the model's whole input, and slice the result:",
             "    u_x = torch.autograd.grad(u.sum(), xt, create_graph=True)[0][:, :1]",
         )
-    repeated = any(not sources.isdisjoint(run.writers(other.results)) for other in earlier)
-    if not repeated and taken.operator not in _HIGHER_OPERATORS:
+    if taken.order < 2 and taken.operator not in _HIGHER_OPERATORS:
         return None
     return _flat_model(run, taken, sources)
 

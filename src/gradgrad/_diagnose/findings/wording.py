@@ -10,12 +10,18 @@ from gradgrad._diagnose.report import Finding, Kind
 from gradgrad._diagnose.watch.evaluation import WatchedRun
 from gradgrad._diagnose.watch.places import definition
 from gradgrad._diagnose.watch.record import UserCall
+from gradgrad._ir.location import Location
 
 
 def finding(run: WatchedRun, kind: Kind, call: UserCall, *lines: str) -> Finding:
     if call.entry is not None:
         lines = (f"Your code comes to this line from {call.entry}.", *lines)
     return Finding(kind, "\n".join(lines), call.location, run.subject.path(call))
+
+
+def line_of(call: UserCall) -> Location:
+    """Where `call` is made, or where the user's own code enters the package that makes it."""
+    return call.entry or call.location
 
 
 def subject_of(run: WatchedRun, call: UserCall) -> str:

@@ -13,8 +13,8 @@ from gradgrad._diagnose.ledger import COARSE, FINE, Scale, WrongNode
 from gradgrad._diagnose.report import Finding
 from gradgrad._diagnose.slopes import Slopes
 from gradgrad._diagnose.watch.evaluation import WatchedRun
-from gradgrad._diagnose.watch.places import definition
-from gradgrad._diagnose.watch.record import BackwardPass, upstream
+from gradgrad._diagnose.watch.functions import is_the_users
+from gradgrad._diagnose.watch.record import WatchedPass, upstream
 from gradgrad._diagnose.watch.shadow import Diverged
 from gradgrad._diagnose.watch.subject import Subject
 from gradgrad._effects.walk import nodes_below
@@ -22,7 +22,7 @@ from gradgrad._torch.engine import function_class
 
 _DIRECTIONS = 3
 # A solver repeats one inner derivative many times, and the first few stand for the rest.
-MOST_INNER_PASSES = 16
+_MOST_INNER_PASSES = 16
 # These differ from finite differences on purpose, or only at a kink.
 _BY_CONVENTION = frozenset(
     {
@@ -169,18 +169,13 @@ def _finding(run: WatchedRun, fault: WrongNode) -> Finding:
     return wording.finding(run, "wrong_derivative", call, cause, hint)
 
 
-def new_functions(backward: BackwardPass, known: set[type]) -> set[type]:
+def _new_functions(backward: WatchedPass, known: set[type]) -> set[type]:
     """The user's custom Functions that an inner derivative goes through, but for the `known`."""
     if backward.trains:
         return set()
     nodes = nodes_below(root.grad_fn for root in backward.roots)
     found = {custom for custom in map(function_class, nodes) if custom is not None} - known
-    return {custom for custom in found if _is_the_users(custom)}
-
-
-def _is_the_users(custom: type) -> bool:
-    # Inside `higher_order()`, a node belongs to a subclass of the user's Function.
-    return any(definition(vars(base).get("forward")) for base in custom.__mro__)
+    return {custom for custom in found if is_the_users(custom)}
 
 
 def inner_passes(run: WatchedRun) -> list[int]:
@@ -191,8 +186,8 @@ def inner_passes(run: WatchedRun) -> list[int]:
     known: set[type] = set()
     numbers = []
     if any(op.order and op.call.is_custom for op in run.ops[: run.forward_ops]):
-        for number, backward in enumerate(run.passes[: run.subject.ends_at][:MOST_INNER_PASSES]):
-            if fresh := new_functions(backward, known):
+        for number, backward in enumerate(run.passes[: run.subject.ends_at][:_MOST_INNER_PASSES]):
+            if fresh := _new_functions(backward, known):
                 known |= fresh
                 numbers.append(number)
     return numbers

@@ -13,12 +13,13 @@ from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradgrad._autodiff.examined import examiner
+from gradgrad._diagnose.watch.births import Births
 from gradgrad._diagnose.watch.calls import CallWatcher
 from gradgrad._diagnose.watch.kernels import KernelWatcher
 from gradgrad._diagnose.watch.places import Places
 from gradgrad._diagnose.watch.record import (
-    BackwardPass,
     KernelRun,
+    WatchedPass,
     downstream,
     passes_change,
     upstream,
@@ -64,8 +65,9 @@ class WatchedRun:
             self.kernels.shadows, self.kernels.constants = self.shadows, constants
         self._exits = ExitStack()
         # The backward passes that the function made.
-        self.passes: list[BackwardPass] = []
-        self.calls.on_pass = self._before_pass
+        self.passes: list[WatchedPass] = []
+        self.calls.around_pass = self._before_pass
+        self.derivatives, self.births = self.calls.derivatives, Births()
 
     def __enter__(self) -> "WatchedRun":
         with ExitStack() as stack:
@@ -84,9 +86,15 @@ class WatchedRun:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        token = examiner.set(self.calls.operator_returned)
+        token = examiner.set(self.derivatives.operator_returned)
         try:
-            with self.places.following_modules(), self.kernels, self.calls:
+            with (
+                self.births.watching(),
+                self.calls.functions.watching(),
+                self.places.following_modules(),
+                self.kernels,
+                self.calls,
+            ):
                 yield
         finally:
             examiner.reset(token)
@@ -104,13 +112,14 @@ class WatchedRun:
         own = [backward for backward in self.passes if backward.deposits]
         if self.subject.ends_at is None and own and _is_spent(output, own):
             return
-        self.loss, self.forward_ops = _loss_in(output), len(self.ops)
+        self.loss, self.forward_ops = loss_in(output), len(self.ops)
         self.kernels.meet(self.loss, self.places.start)
 
-    def _before_pass(self, backward: BackwardPass) -> None:
+    def _before_pass(self, backward: WatchedPass, _: object) -> AbstractContextManager[None]:
         self.passes.append(backward)
         if len(self.passes) - 1 == self.subject.ends_at:
             raise _Reached
+        return nullcontext()
 
     def backward(self, *, to_every_leaf: bool = False) -> dict[Tensor, Tensor]:
         """What `loss.backward()` would deposit. This frees nothing and deposits nothing.
@@ -124,7 +133,7 @@ class WatchedRun:
         inputs: list[Any] = [*self.leaves, *(GradientEdge(node, 0) for node in retired)]
         # Nothing in this pass is a constant to be held.
         self.kernels.constants, self.kernels.call = None, self.places.start
-        with self._watching_gradient():
+        with self._watching_gradient(), torch.autograd.set_detect_anomaly(False):
             found = torch.autograd.grad(self.loss, inputs, retain_graph=True, allow_unused=True)
         return {x: g for x, g in zip(self.leaves, found, strict=False) if g is not None}
 
@@ -142,7 +151,7 @@ class WatchedRun:
     def weights(self) -> list[Tensor]:
         """The older leaves that the loss reads, but for the points that it differentiates by."""
         older = [x for x in self.kernels.outside if x.is_leaf]
-        points = {unwrapped(x) for taken in self.calls.derivatives for x in taken.inputs}
+        points = {unwrapped(x) for taken in self.derivatives.taken for x in taken.inputs}
         if any(isinstance(x, nn.Parameter) for x in older):
             points.update(tensors_in((self.subject.compute.args, self.subject.compute.keywords)))
         return [x for x in older if isinstance(x, nn.Parameter) or x not in points] or older
@@ -152,6 +161,11 @@ class WatchedRun:
         # Beside a model's parameters, a plain tensor that requires grad may as well be data.
         parameters = [x for x in self.weights if isinstance(x, nn.Parameter)]
         return set(map(self.kernels.writer, parameters or self.weights))
+
+    @property
+    def own_weight_ops(self) -> set[KernelRun]:
+        """Those of the weights that this loss is there to train."""
+        return self.weight_ops
 
     @cached_property
     def moving(self) -> set[KernelRun]:
@@ -163,6 +177,12 @@ class WatchedRun:
         """The ops whose values the loss is meant to change with."""
         return upstream([self.kernels.writer(self.loss)], passes_change)
 
+    def differentiated(self, sources: set[KernelRun]) -> set[KernelRun]:
+        """The ops behind each output that the loss differentiates by one of `sources`."""
+        found = self.derivatives.evaluations
+        ends = [op for by, of, _ in found if not sources.isdisjoint(by) for op in of]
+        return upstream(ends, passes_change)
+
     def writers(self, tensors: list[Any]) -> list[KernelRun]:
         return [self.kernels.writer(x) for x in tensors if x is not None]
 
@@ -172,6 +192,8 @@ def _plain_execution(*, wide: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        # `check` names the source of a NaN itself, and has to get to the end of the loss for that.
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # Nodes are told apart by a counter that each thread keeps for itself.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # The loss runs several times, and would repeat each of its warnings.
@@ -187,7 +209,7 @@ def _plain_execution(*, wide: bool) -> Iterator[None]:
         yield
 
 
-def loss_of(backward: BackwardPass) -> Tensor:
+def loss_of(backward: WatchedPass) -> Tensor:
     """The number whose gradient a backward pass takes."""
     pairs = zip(backward.roots, backward.seeds, strict=True)
     with torch.enable_grad():
@@ -195,7 +217,7 @@ def loss_of(backward: BackwardPass) -> Tensor:
         return sum(terms[1:], terms[0])
 
 
-def _is_spent(output: Any, passes: list[BackwardPass]) -> bool:
+def _is_spent(output: Any, passes: list[WatchedPass]) -> bool:
     """Whether the function's own backward passes have left no loss in `output` to differentiate."""
     nodes = [y.grad_fn for y in tensors_in(output) if y.grad_fn is not None and y.numel() == 1]
     roots = {y.grad_fn for backward in passes for y in backward.roots if y.grad_fn is not None}
@@ -206,7 +228,7 @@ def _is_spent(output: Any, passes: list[BackwardPass]) -> bool:
     return not any(hasattr(parent, "variable") for parent in beyond)
 
 
-def _loss_in(output: Any) -> Tensor:
+def loss_in(output: Any) -> Tensor:
     if isinstance(output, Mapping) and "loss" in output:
         output = output["loss"]
     tensors = tensors_in(output)

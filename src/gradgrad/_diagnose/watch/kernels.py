@@ -1,9 +1,12 @@
 """The watcher below autograd, which sees every kernel of every pass."""
 
+import cmath
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -43,15 +46,16 @@ class KernelWatcher(PlainDispatchMode):
         self.on_untracked: Callable[[int, int, Tensor], None] | None = None
         # Called with each leaf that requires grad, before any kernel reads it.
         self.on_weight: Callable[[Tensor], None] | None = None
-        # Called with each tensor that comes in from NumPy or from Python's numbers.
-        self.on_import: Callable[[Tensor, UserCall], None] | None = None
+        # Called with an op and what it is about to read, and to write.
+        self.on_operands: Callable[[KernelRun, list[Tensor], list[Tensor]], None] | None = None
         self.notes_non_finite = False
 
         self.ops: list[KernelRun] = []
         # Tensors from before the evaluation that require grad, each with the first call to read it.
         self.outside: dict[Tensor, UserCall] = {}
-        # What came in from NumPy or from Python's numbers.
+        # What came in from NumPy or from Python's numbers. A whole program would bring too much.
         self.imports: list[tuple[KernelRun, Tensor]] = []
+        self.keeps_imports = True
         # The call and the order of a kernel that raised.
         self.unfinished: tuple[UserCall, int] | None = None
 
@@ -62,14 +66,16 @@ class KernelWatcher(PlainDispatchMode):
 
         self._places, self._undo = places, undo
         self._paused = False
-        self.asleep = False
+        # A whole program prepares unwatched, and is left alone while an optimizer updates.
+        self.asleep = self.suspended = False
         self._writers: WeakKeyDictionary[UntypedStorage, KernelRun] = WeakKeyDictionary()
-        self._older: dict[int, UntypedStorage] = {}
+        self._older: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
         self._made = WeakIdKeyDictionary()
         # For a detached tensor: the writer of the memory that it shares, and the stop.
         self._stops = WeakIdKeyDictionary()
         # For each autograd node: its call, and the order of the kernels that made it.
         self.makers: Makers[tuple[UserCall, int]] = Makers()
+        self._older_makers: list[Makers[tuple[UserCall, int]]] = []
         self._exposed: dict[UserCall, list[KernelRun]] = {}
 
     @contextmanager
@@ -81,6 +87,32 @@ class KernelWatcher(PlainDispatchMode):
                 yield
         finally:
             self._paused = before
+
+    def forget_before(self, number: int) -> None:
+        """Let go of the ops before `number`, so that a long program's notes do not grow."""
+        count = bisect_left(self.ops, number, key=attrgetter("number"))
+        for op in self.ops[:count]:
+            if not op.tracked:
+                op.parents, op.untracked = [], []
+        del self.ops[:count]
+        # The first holds any graph that was built before the loop.
+        self._older_makers[1:] = self._older_makers[1:][-1:]
+        self._older_makers.append(self.makers)
+        self.makers = Makers()
+        for table in (self.outside, self._exposed):
+            table.clear()
+
+    def forget_writer(self, tensor: Tensor) -> None:
+        """`tensor` has been written to out of sight, and counts as an input again."""
+        if dispatch.has_memory(tensor):
+            self._writers.pop(tensor.untyped_storage(), None)
+
+    def show(self, tensor: Tensor, call: UserCall) -> None:
+        """Note that Python is given the values of `tensor`, which no kernel shows."""
+        op = KernelRun("show", call, parents=[self.writer(tensor)], flat=True)
+        self.ops.append(op)
+        if self.on_operands:
+            self.on_operands(op, [unwrapped(tensor)], [])
 
     def writer(self, tensor: Tensor) -> KernelRun:
         """The op that gave `tensor` its value."""
@@ -119,6 +151,7 @@ class KernelWatcher(PlainDispatchMode):
         source = self.writer(tensor)
         op = KernelRun("detach", call, shape=source.shape, parents=[source], stopped=True)
         self.ops.append(op)
+        op.nan, op.infinite = source.nan, source.infinite
         tensor = unwrapped(tensor)
         if dispatch.has_memory(tensor):
             self._stops[tensor] = self._writers[tensor.untyped_storage()], op
@@ -130,7 +163,8 @@ class KernelWatcher(PlainDispatchMode):
 
     def maker(self, node: Node) -> tuple[UserCall, int] | None:
         """The call whose derivative `node` computes, and that derivative's order."""
-        if (maker := self.makers.of(node)) is None:
+        claims = (makers.of(node) for makers in (self.makers, *self._older_makers))
+        if (maker := next(filter(None, claims), None)) is None:
             return None
         call, order = maker
         custom = function_class(node)
@@ -147,7 +181,7 @@ class KernelWatcher(PlainDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self._paused or self.asleep or not hasattr(kernel, "is_view"):
+        if self._paused or self.asleep or self.suspended or not hasattr(kernel, "is_view"):
             return (
                 _viewed(kernel, args, kwargs)
                 if getattr(kernel, "is_view", False)
@@ -173,9 +207,10 @@ class KernelWatcher(PlainDispatchMode):
         inputs = dispatch.operands((*args, *kwargs.values()))
         if name == "lift_fresh":
             self._import(inputs[0], call, order)
+        is_watched = torch.is_grad_enabled() or (in_custom_forward() and not self.stopping)
         for x in inputs:
             self.meet(x, call)
-            if self.on_weight and x.requires_grad and x.is_leaf and torch.is_grad_enabled():
+            if self.on_weight and is_watched and x.requires_grad and x.is_leaf:
                 self.on_weight(x)
         # Asking a view for its node is safe only where autograd has just done so.
         if self.on_read and (in_custom_forward() or (torch.is_grad_enabled() and name != "detach")):
@@ -190,8 +225,8 @@ class KernelWatcher(PlainDispatchMode):
             self._protect(x)
         read = [] if name in FORM_ONLY else inputs
         op = self._op(name, call, order, read)
-        if self.shadows is not None and any(map(self.shadows.holds_a_weight, written)):
-            op.stopped = True  # An update, even if it is written by way of `.data`.
+        if self.on_operands:
+            self.on_operands(op, read, written)
         if self.shadows is None or not read:
             result = kernel(*args, **kwargs)
         else:
@@ -249,8 +284,11 @@ class KernelWatcher(PlainDispatchMode):
     def _note_non_finite(self, op: KernelRun, tensors: list[Tensor]) -> None:
         if self.notes_non_finite and "empty" not in op.name:
             with self.paused():
-                op.nan = any(y.isnan().any() for y in tensors if dispatch.has_memory(y))
-                op.infinite = any(y.isinf().any() for y in tensors if dispatch.has_memory(y))
+                for y in filter(dispatch.has_memory, tensors):
+                    # A sum takes no memory, and nearly always settles it.
+                    if y.dtype.itemsize > 1 and not cmath.isfinite(y.sum().item()):
+                        op.nan |= bool(y.isnan().any())
+                        op.infinite |= bool(y.isinf().any())
 
     def _view(self, result: Any, name: str, call: UserCall, inputs: list[Tensor]) -> Any:
         stop = self._stops.get(inputs[0]) if inputs else None
@@ -258,6 +296,9 @@ class KernelWatcher(PlainDispatchMode):
             self.adopt(y)
             if stop is not None:
                 self._stops[y] = stop
+        if name == "detach" and inputs[0].requires_grad and call.func is None:
+            # `Variable(x)` shows only here.
+            self.writer(inputs[0]).detached_by = call
         if name == "detach" and call.is_custom:
             # `.numpy()` shows here as a detach.
             self._exposed.setdefault(call, []).append(self.writer(inputs[0]))
@@ -270,10 +311,8 @@ class KernelWatcher(PlainDispatchMode):
         self._note_outputs(op, [tensor])
         # `from_numpy` shares the array's memory, so a write to this tensor has to be undone.
         self._older[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        if not op.flat and not call.is_custom:
+        if self.keeps_imports and not op.flat and not call.is_custom:
             self.imports.append((op, tensor))
-            if self.on_import:
-                self.on_import(tensor, call)
         if self.constants is not None and op.dropped_by:
             self._hold([tensor])
 

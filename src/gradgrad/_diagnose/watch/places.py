@@ -3,17 +3,16 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
-from itertools import dropwhile
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradgrad._diagnose.watch.record import UserCall
+from gradgrad._diagnose.watch.record import CodeSite, Stack, UserCall
 from gradgrad._effects.watchers import around_module_calls
-from gradgrad._ir.location import Location, is_own_file, is_user_file, running_frames, user_location
+from gradgrad._ir.location import Location, is_user_file, running_frames
 from gradgrad._torch.functorch import inside_custom_function
 
 
@@ -24,22 +23,25 @@ class Places:
         self._modules: list[nn.Module] = []
         self._applying: tuple[FrameType, UserCall] | None = None
         self._renamed: dict[tuple[UserCall, type], UserCall] = {}
+        self._forwards: dict[CodeType, type] = {}
+        self.note_function(torch.autograd.Function)
 
     def call(self, name: str, func: Any = None) -> UserCall:
         """The call being made now. All the work of a custom Function's forward is one call."""
         if in_custom_forward() and (frame := self._outermost_forward()) is not None:
             if self._applying is None or self._applying[0] is not frame:
                 custom = self._forwards[frame.f_code]
-                call = UserCall(custom.__name__, _caller(frame), tuple(self._modules), custom)
-                self._applying = frame, call
+                self._applying = frame, self.at(user_stack(frame.f_back), custom.__name__, custom)
             return self._applying[1]
-        self.last = UserCall(name, user_location(), tuple(self._modules), func)
-        if not is_own_file(self.last.location.file):
-            self.last.entry = _own_line()
+        self.last = self.at(user_stack(), name, func)
         return self.last
 
+    def at(self, stack: Stack, name: str, func: Any = None) -> UserCall:
+        location = stack[-1].location if stack else self.start.location
+        return UserCall(name, location, tuple(self._modules), func, stack=stack)
+
     def renamed(self, call: UserCall, custom: type) -> UserCall:
-        other = UserCall(custom.__name__, call.location, call.modules, custom)
+        other = UserCall(custom.__name__, call.location, call.modules, custom, stack=call.stack)
         return self._renamed.setdefault((call, custom), other)
 
     @contextmanager
@@ -60,16 +62,13 @@ class Places:
         frames = [frame for frame in running_frames() if frame.f_code in self._forwards]
         return frames[-1] if frames else None
 
-    @cached_property
-    def _forwards(self) -> dict[CodeType, type]:
-        found: dict[CodeType, type] = {}
-        classes: list[Any] = torch.autograd.Function.__subclasses__()
-        for custom in classes:
-            classes += custom.__subclasses__()
-            code = getattr(inspect.unwrap(custom.forward), "__code__", None)
-            if code is not None and is_user_file(code.co_filename):
-                found.setdefault(code, custom)
-        return found
+    def note_function(self, custom: Any) -> None:
+        """Learn the code of a custom Function's `forward`, and of those of its subclasses."""
+        code = getattr(inspect.unwrap(custom.forward), "__code__", None)
+        if code is not None and is_user_file(code.co_filename):
+            self._forwards.setdefault(code, custom)
+        for subclass in custom.__subclasses__():
+            self.note_function(subclass)
 
 
 def in_custom_forward() -> bool:
@@ -87,15 +86,25 @@ def definition(fn: Any) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno)
 
 
-def _own_line() -> Location | None:
-    for frame in running_frames():
-        if is_own_file(file := frame.f_code.co_filename):
-            return Location(file, frame.f_lineno)
-    return None
+def user_stack(frame: FrameType | None = None) -> Stack:
+    """The user's frames, from `frame` or else from here outwards."""
+    frame, sites = frame or inspect.currentframe(), []
+    while frame is not None:
+        if _is_user_file(frame.f_code.co_filename):
+            sites.append(CodeSite(frame.f_code, frame.f_lasti, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(sites))
 
 
-def _caller(frame: FrameType) -> Location:
-    outer = dropwhile(lambda f: f is not frame.f_back, running_frames())
-    callers = (f for f in outer if is_user_file(f.f_code.co_filename))
-    caller = next(callers, frame)
-    return Location(caller.f_code.co_filename, caller.f_lineno)
+def stack_of(error: BaseException) -> Stack:
+    """The user's frames as they were when `error` was raised."""
+    entry, sites = error.__traceback__, []
+    outer = user_stack(entry.tb_frame.f_back) if entry and entry.tb_frame.f_back else ()
+    while entry is not None:
+        if _is_user_file(entry.tb_frame.f_code.co_filename):
+            sites.append(CodeSite(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno))
+        entry = entry.tb_next
+    return (*outer, *sites) if sites else ()
+
+
+_is_user_file = cache(is_user_file)

@@ -1,16 +1,37 @@
 """What an evaluation did, and how values flowed through it. An *op* is one `KernelRun`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from types import CodeType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradgrad._ir.location import Location
+from gradgrad._ir.location import Location, is_own_file
 from gradgrad._torch import interception
 
+# Ops, and the events between them, are numbered in the order in which they happen.
+now = count().__next__
 
-@dataclass(eq=False)
+
+class CodeSite(NamedTuple):
+    """The instruction that a frame of the user's is running."""
+
+    code: CodeType
+    offset: int
+    line: int
+
+    @property
+    def location(self) -> Location:
+        return Location(self.code.co_filename, self.line)
+
+
+# The outermost site comes first.
+Stack = tuple[CodeSite, ...]
+
+
+@dataclass(eq=False, slots=True)
 class UserCall:
     """A call of a torch function, or of a custom Function's `apply`."""
 
@@ -19,15 +40,25 @@ class UserCall:
     modules: tuple[nn.Module, ...] = ()
     func: Any = None
     in_forward_mode: bool = field(default_factory=interception.in_forward_mode)
-    # For a call inside an installed package, the line of the user's own that led to it.
-    entry: Location | None = None
+    stack: Stack = ()
+    # Whether it was given a float or an array, which may have come from a tensor.
+    reads_number: bool = False
+    # For a derivative: the writers of what it is by, and the function that the user called for it.
+    by: Sequence["KernelRun"] = ()
+    spelling: str = ""
+
+    @property
+    def entry(self) -> Location | None:
+        """For a call inside an installed package, the line of the user's own that led to it."""
+        own = [site.location for site in self.stack if is_own_file(site.code.co_filename)]
+        return own[-1] if own and not is_own_file(self.location.file) else None
 
     @property
     def is_custom(self) -> bool:
         return isinstance(self.func, type)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class KernelRun:
     """A kernel that ran, or a value that came from outside.
 
@@ -52,6 +83,22 @@ class KernelRun:
     opaque: bool = False
     nan: bool = False
     infinite: bool = False
+    # If its result is that of a derivative inside the loss, the order of that derivative.
+    derivative: int = 0
+    # In a whole program: whether it changes with the weights, deliberate constants aside.
+    from_weights: bool = False
+    # The latest call to take its result without the graph.
+    detached_by: UserCall | None = None
+    number: int = field(default_factory=now)
+
+
+class Evaluation(NamedTuple):
+    """A function that the loss differentiates: the writers of its inputs and of its outputs."""
+
+    by: list[KernelRun]
+    of: list[KernelRun]
+    # A run that cannot be repeated has no use for these, and lets go of them.
+    outputs: list[Tensor]
 
 
 @dataclass(eq=False)
@@ -67,8 +114,11 @@ class InnerDerivative:
     internal: bool = False
     # The outputs before any `.sum()`.
     summands: list[Tensor] = field(default_factory=list)
-    # How many ops had run when it ended.
-    end: int = 0
+    seeds: list[Tensor | None] = field(default_factory=list)
+    # The writers of the outputs.
+    of: list[KernelRun] = field(default_factory=list)
+    order: int = 0
+    is_done: bool = False
 
 
 @dataclass(eq=False)
@@ -78,22 +128,42 @@ class Export:
     call: UserCall
     source: KernelRun
     is_number: bool
-    # In a run that cannot be repeated: its `likeness.images`, and the calls that were given one.
-    images: Tensor | None = None
-    readers: set[UserCall] = field(default_factory=set)
+    number: int = field(default_factory=now)
 
 
 @dataclass(eq=False)
-class BackwardPass:
+class Sample:
+    """The arguments of a call whose derivatives are in doubt, kept to try that call alone."""
+
+    call: UserCall
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # The writer of each of the tensors among the arguments.
+    writers: list[KernelRun]
+    # For each pass in forward mode that was open, the writers of its primals.
+    primals: list[list[KernelRun]]
+    has_twins: bool
+
+
+@dataclass(eq=False)
+class WatchedPass:
     """A backward pass that the program is about to make."""
 
     call: UserCall
     roots: list[Tensor]
     seeds: list[Tensor | None]
     # Whether it is a plain `backward()`, as opposed to a derivative for further use.
-    deposits: bool
+    deposits: bool = False
     # Whether it is after the gradient of the weights.
-    trains: bool
+    trains: bool = False
+    # What the gradient is by. Without these it is by every leaf.
+    inputs: list[Tensor] = field(default_factory=list)
+    keeps_graph: bool = False
+    # Whether a gradgrad operator makes it on its own account.
+    internal: bool = False
+    # What `autograd.grad` gave, once the pass is over.
+    results: list[Tensor | None] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -106,6 +176,10 @@ class Broadcast:
     vector: KernelRun
     # Where the column got its axis, if the user added it.
     axis_added: Location | None
+    # Whether one of the two is a constant that has one value in all its rows.
+    is_uniform: bool
+    # How a loss function such as `mse_loss` was told to reduce the table.
+    reduction: str
 
 
 def passes_change(op: KernelRun) -> bool:
@@ -139,3 +213,9 @@ def downstream(
         if not found.isdisjoint(op.parents) and through(op):
             found.add(op)
     return found
+
+
+def parted(stack: Stack, other: Stack) -> Stack:
+    """`stack` up to the site at which it leaves the way to `other`."""
+    pairs = enumerate(zip(stack, other, strict=False))
+    return stack[: next((i + 1 for i, (mine, theirs) in pairs if mine != theirs), None)]

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradgrad._diagnose.watch.memory import is_out_of_memory
 from gradgrad._diagnose.watch.record import KernelRun
 from gradgrad._torch.dispatch import has_memory, is_symbolic_zero
 from gradgrad._torch.subclasses import plain
@@ -76,10 +77,6 @@ class Shadows:
         shadow = self._of.get(tensor.untyped_storage()) if self.is_shadowed(tensor) else None
         return shadow is not None and shadow.nbytes() == _shadow_size(tensor)
 
-    def holds_a_weight(self, tensor: Tensor) -> bool:
-        """Whether a write to `tensor` ends one step of training. No single loss has such steps."""
-        return False
-
     def forget(self, tensor: Tensor) -> None:
         self._of.pop(tensor.untyped_storage(), None)
 
@@ -107,7 +104,9 @@ class Shadows:
         result = kernel(*args, **kwargs)
         try:
             wide = kernel(*wide_args, **wide_kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             # The kernel has no float64 form. Its rounding shows later, as noise.
             for tensor in filter(self.is_shadowed, written):
                 self.forget(tensor)
