@@ -1,4 +1,5 @@
 import copy
+import re
 
 import torch
 from torch import nn
@@ -57,6 +58,10 @@ def assert_same_effects(make, model, *args, calls=2):
         results = [with_gradients(fn(*given), list(twin.parameters())) for _ in range(calls)]
         outcomes.append((results, given, twin.state_dict()))
     torch.testing.assert_close(*outcomes)
+
+
+def compiled_steps(report):
+    return int(re.search(r"ran (\d+) of", report)[1])
 
 
 def assert_trains_alike(loss, steps=4):

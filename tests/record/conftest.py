@@ -7,3 +7,4 @@ from gradgrad._record import nested
 def nothing_is_unfit(monkeypatch):
     """Cases that share a function's code must each get to try a recording."""
     monkeypatch.setattr(nested, "_unfit", set())
+    monkeypatch.setattr(nested, "_pure", set())

@@ -5,16 +5,24 @@ generator, so it makes the same ones under any block, for as long as it reads th
 """
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradgrad as gg
 
 WIDTH = 4
 MOVES = []
+OPTIMIZERS = [
+    lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.5),
+    lambda weights: torch.optim.Adam(weights, 0.01, eps=1e-3),
+    lambda weights: torch.optim.Adam(weights, 0.01, eps=1e-3, weight_decay=0.1, maximize=True),
+    lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3, amsgrad=True),
+]
 
 
 def move(function):
@@ -239,6 +247,98 @@ def clipped_through_data(s, a, b):
     return (c + shift).sin()
 
 
+@move
+def hooked_late(s, a, b):
+    """The tensor is dropped, and a derivative has already passed through it."""
+    c = (a * b).tanh()
+    if not c.requires_grad:
+        return c
+    (found,) = torch.autograd.grad(c.square().sum(), c, create_graph=True)
+    result = c.sin() + found
+    c.register_hook(lambda g: None if g is None else -0.5 * g)
+    return result
+
+
+@move
+def input_hooked(s, a, b):
+    s.x.register_hook(lambda g: None if g is None else 2 * g)
+    return a
+
+
+@move
+def retained(s, a, b):
+    c = a.cos() * b
+    if c.requires_grad:
+        c.retain_grad()
+        s.loop.leaves.append(c)
+    return c
+
+
+@move
+def printed(s, a, b):
+    s.log.append(float(len(repr(a.sum().round()).replace("-", ""))))
+    return a
+
+
+@move
+def factorised(s, a, b):
+    matrix = a.tanh().T @ a.tanh() + torch.eye(WIDTH) * (-99 if s.index == 4 else 1)
+    try:
+        return b @ torch.linalg.cholesky(matrix).tanh()
+    except torch.linalg.LinAlgError:
+        return b
+
+
+@move
+def badly_indexed(s, a, b):
+    try:
+        return a + b[torch.tensor([99 if s.index == 3 else 0])]
+    except IndexError:
+        return a
+
+
+@move
+def saved_weight_overwritten(s, a, b):
+    weight = s.loop.model.layers[1].weight
+    c = (a @ weight).sin()
+    if s.index % 3 != 1:
+        weight.data.mul_(0.95)
+    return c
+
+
+@move
+def saved_buffer_refilled(s, a, b):
+    c = (a * torch.from_numpy(s.loop.buffer)).sin()
+    s.loop.buffer += 0.125
+    return c
+
+
+@move
+def result_overwritten(s, a, b):
+    c = (a + b).tanh()
+    d = c * b
+    if s.index % 2:
+        c.data.mul_(0.5)
+    elif s.index == 4:
+        c.detach().numpy()[0] = 0.25
+    return d + c
+
+
+@move
+def checkpointed(s, a, b):
+    return checkpoint(s.loop.model.norm if s.index % 2 else torch.sin, a, use_reentrant=False)
+
+
+@move
+def observed(s, a, b):
+    observers = {
+        2: lambda: torch.autograd.set_detect_anomaly(True, check_nan=False),
+        4: lambda: torch.autograd.profiler.profile(record_shapes=True),
+    }
+    with observers.get(s.index, nullcontext)():
+        return a.sin() * b
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -247,7 +347,9 @@ class Model(nn.Module):
 
 
 class Loop:
-    def __init__(self, seed):
+    def __init__(self, seed, misses=False):
+        """With `misses`, each step from the third makes one more call, each after another move."""
+        self.misses = misses
         choose = self.choose = random.Random(seed)
         torch.manual_seed(seed)
         self.model = Model().double()
@@ -256,13 +358,15 @@ class Loop:
             for _ in range(choose.randint(2, 7))
         ]
         self.resizes, self.reads_first, self.twice = (choose.random() < 0.4 for _ in range(3))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.02, momentum=0.5)
+        self.optimizer = choose.choice(OPTIMIZERS)(self.model.parameters())
         self.log, self.kept, self.leaves, self.counts = [], [], [], []
         self.buffer = np.zeros(WIDTH)
 
     def losses(self, index, x):
         step = Step(self, index, x)
-        for act, first, second in self.moves:
+        for place, (act, first, second) in enumerate(self.moves):
+            if self.misses and place == index - 2:
+                step.pool[-1] = step.pool[-1].atan()
             # The last tensor is mostly used, so that little of the step is dead.
             a = step.pool[-1] if first < 0.7 else step.pool[int(first * 97) % len(step.pool)]
             step.pool.append(act(step, a, step.pool[int(second * len(step.pool))]))

@@ -21,7 +21,7 @@ from gradgrad._autodiff.graph_errors import ErrorTranslation
 from gradgrad._autodiff.patches import patched
 from gradgrad._autodiff.registry import ADAPTED, ALWAYS, BY_ATEN_NAME, FORWARD_ONLY, KINKED, TWINS
 from gradgrad._autodiff.reverse import is_pushing_forward
-from gradgrad._autodiff.roots import SQUARES, age_roots, follow
+from gradgrad._autodiff.roots import SQUARES, age_roots, follow, may_meet_a_root
 from gradgrad._autodiff.roots import thread as _following
 from gradgrad._autodiff.scope import one_block, scope
 from gradgrad._torch.capture import (
@@ -67,7 +67,7 @@ class TwinMode(TorchFunctionMode):
         if is_dynamo_compiling():
             place = _place_in_graph(func) if are_graph_values((*args, *kwargs.values())) else None
             return func(*args, **kwargs) if place is None else _in_graph(place, *args, **kwargs)
-        if func in SQUARES or _following.roots:
+        if func in SQUARES or (_following.roots and may_meet_a_root(func, args, kwargs)):
             if not _is_captured(types):
                 return follow(self._call, func, args, kwargs)
         elif func not in TWINS and type(func) not in _MAY_HIDE_TWINS:

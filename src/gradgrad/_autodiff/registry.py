@@ -31,6 +31,8 @@ BY_ATEN_NAME: dict[str, Any] = {}
 """The operators of `TWINS` that `torch.ops.aten` has too. Exported models call them there."""
 
 _version = 0
+ON_CHANGE: list[Callable[[], None]] = []
+"""What the rooms above this one do when a twin is registered."""
 
 
 def registry_version() -> int:
@@ -55,6 +57,8 @@ def twin_of(
             (table.update if chosen else table.difference_update)(ops)
         BY_ATEN_NAME.update({op.__name__: op for op in ops if isinstance(op, BuiltinFunctionType)})
         _version += 1
+        for forget in ON_CHANGE:
+            forget()
         return twin
 
     return declare

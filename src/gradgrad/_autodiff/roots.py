@@ -99,11 +99,31 @@ def hand_over(old: Tensor, new: Tensor) -> None:
         _keep(new, root)
 
 
+@contextmanager
+def with_its_own_roots() -> Iterator[None]:
+    """For a trace. A program keeps its stand-ins, and each root that is alive slows every call."""
+    outer = thread.roots
+    try:
+        thread.roots = {}
+        yield
+    finally:
+        thread.roots = outer
+
+
 def age_roots() -> None:
     for key, root in [*thread.roots.items()]:
         root.age += 1
         if root.age >= _LIFE:
             thread.roots.pop(key, None)
+
+
+def may_meet_a_root(func: Any, args: tuple[Any, ...], kwargs: Any) -> bool:
+    """A quick test for while some root is alive. Most calls have nothing to do with it."""
+    roots = thread.roots
+    for x in args:
+        if id(x) in roots or isinstance(x, list | tuple):
+            return True
+    return bool(kwargs) or func in DIFFERENTIATES
 
 
 def follow(call: Call, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

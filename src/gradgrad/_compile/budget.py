@@ -7,12 +7,14 @@ A *step* is one turn of the user's loop. It starts with a noted call, and ends w
 or else when a line that has started a step before starts another. Each such line has an account of
 what its steps have gained. Where they keep losing, the recorder *rests*: it notes nothing for so
 many calls that the loss becomes a small share of their time.
+
+What ends without a backward pass may yet be a part of a longer step, as in an adaptive solver. So
+the whole *span* from one backward pass to the next has an account too.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -30,8 +32,8 @@ from gradgrad._trace.refusal import Untraceable
 MayBuild: TypeAlias = Callable[[Recording, Usage, bool], bool | Untraceable]
 
 # What the recorder's own Python costs.
-_SHORT_NOTE, _FULL_NOTE, _REPLAYED_CALL = 3.0, 25.0, 8.0
-RUN, REPLAY = 40.0, 150.0
+_SHORT_NOTE, _FULL_NOTE, _ESCAPE, _REPLAYED_CALL = 3.0, 25.0, 5.0, 8.0
+RUN, REPLAY, WAKING = 40.0, 150.0, 40.0
 # A backward pass takes about twice the work of what it differentiates.
 BACKWARD = 2
 
@@ -39,19 +41,21 @@ _PATIENCE = 8  # Steps in a row that lose.
 _DEBT, _OVERDRAFT, _MOST_CREDIT = 1e6, 2e6, 2e6
 _REST_PER_DEBT, _EAGER_CALL = 30, 8.0
 _LONGEST_REST = 1 << 24
-_KEPT_ACCOUNTS, _FRAMES = 1024, 32
-_OUR_FOLDER = str(Path(__file__).parents[1] / "_")
+_KEPT_ACCOUNTS = 1024
 
-_BUILD, _BUILT_OPERATOR = 2e5, 2e3
-_SHORT_BUILD, _ALLOWANCE = 3e6, 6e6
+_BUILD, _BUILT_OPERATOR = 2e5, 1.3e3
+# A build is short if its program would repay it within this much of eager mode's time.
+_HORIZON = 2e7
+_ALLOWANCE, _ANNOUNCED = 1.2e7, 2e6
 
 
 class Account:
     def __init__(self) -> None:
         self.balance = 0.0
         self.rest = 0  # The calls that are left of it.
-        self.calls_in_a_step = 1
-        self._losses = self._rests = 0
+        self.trains = False  # Whether its steps have been seen to end with a backward pass.
+        self._calls = 1
+        self._losses = self._waits = self._rests = 0
 
     def is_gaining(self) -> bool:
         return self.balance > 0 and not self._losses
@@ -60,28 +64,37 @@ class Account:
         """What one step may lose before it is given up. Much of that is only lost once."""
         return _OVERDRAFT * 2**self._rests + max(self.balance, 0)
 
-    def add(self, gain: float, promise: float) -> None:
-        """A step has ended. It would have gained `promise` more with programs that are due."""
+    def add(self, gain: float, promises: Mapping[Usage, float], calls: int) -> None:
+        """A step of so many noted `calls` has ended."""
+        self._calls = max(calls, 1)
         if gain > 0:
             self.balance = min(max(self.balance, 0) + gain, _MOST_CREDIT)
-            self._losses = self._rests = 0
+            self._losses = self._waits = self._rests = 0
             return
-        self.balance += gain
-        if gain + promise <= 0:
+        self.balance, self._waits = self.balance + gain, self._waits + 1
+        # Noting has its price, so a program that is still far off is waited for at rest.
+        if gain + sum(promises.values()) <= 0 or self._waits >= _PATIENCE:
             self._losses += 1
             if self.balance < (0 if self._losses >= _PATIENCE else -_DEBT):
-                self.start_rest()
+                self._start_rest()
+                for usage, promise in promises.items():
+                    usage.forgone += promise * self.rest / self._calls
 
     def rests_for_a_step(self) -> bool:
         """For a compiled function, whose calls nothing counts while it rests."""
-        is_resting, self.rest = self.rest > 0, max(self.rest - self.calls_in_a_step, 0)
+        is_resting, self.rest = self.rest > 0, max(self.rest - self._calls, 0)
         return is_resting
 
-    def start_rest(self) -> None:
+    def give_up(self, gain: float) -> None:
+        self.balance = gain
+        self._start_rest()
+
+    def _start_rest(self) -> None:
         calls = -self.balance * _REST_PER_DEBT * 2**self._rests / _EAGER_CALL
         self.rest, self.balance = min(int(calls) + 1, _LONGEST_REST), 0.0
         # It takes two steps to see a structure repeat, and one more for its program to gain.
         self._losses, self._rests = _PATIENCE - 4, min(self._rests + 1, 16)
+        self._waits = 0
 
 
 @dataclass(eq=False)
@@ -90,9 +103,10 @@ class Step:
 
     account: Account | None = None  # Known from its first noted call.
     gain: float = 0.0
-    promise: float = 0.0
+    # For each structure that is still without a program, what that would have saved.
+    promises: dict[Usage, float] = field(default_factory=dict)
     programs: list[tuple[Built, tuple[int, ...]]] = field(default_factory=list)
-    obstacles: list[Untraceable] = field(default_factory=list)
+    obstacle: Untraceable | None = None  # The first.
     has_eager_work: bool = False  # Whether a recording that was worth a program had none.
     has_computed: bool = False
     has_rested: bool = False
@@ -108,7 +122,7 @@ class Step:
 
     def absorb(self, earlier: "Step") -> None:
         self.programs = earlier.programs + self.programs
-        self.obstacles = earlier.obstacles or self.obstacles
+        self.obstacle = earlier.obstacle or self.obstacle
         self.has_eager_work |= earlier.has_eager_work
         if earlier.clocks < self.clocks:  # Its builds have been counted.
             self.clocks = (
@@ -132,9 +146,12 @@ class Budget:
 
     def __init__(self) -> None:
         self.accounts: dict[Any, Account] = {}
+        self.obstacle: Untraceable | None = None  # The first that the running span has met.
         self._unpaid = 0.0  # The builds that neither savings nor time have yet made up for.
 
-    def new_account(self, site: Any) -> Account:
+    def account(self, site: Any) -> Account:
+        if (known := self.accounts.get(site)) is not None:
+            return known
         if len(self.accounts) >= _KEPT_ACCOUNTS:
             self.accounts = {key: each for key, each in self.accounts.items() if each.is_gaining()}
         return self.accounts.setdefault(site, Account())
@@ -146,10 +163,13 @@ class Budget:
         """A short build starts when its structure repeats. A long one waits until it is missed."""
         weight = weight_to_trace(recording.structure, recording.numbers)
         cost = _BUILD + _BUILT_OPERATOR * weight * (1 + BACKWARD * trains)
-        is_short = cost <= _SHORT_BUILD and self._unpaid + cost <= _ALLOWANCE
+        work = recording.work()
+        is_short = cost * work.eager <= _HORIZON * work.saved and self._unpaid + cost <= _ALLOWANCE
+        # What a step reads before an obstacle is often computed again for that obstacle.
+        is_short = is_short and (trains or self.obstacle is None)
         if usage.runs < (2 if trains else 3) or not (is_short or usage.forgone >= cost / 2):
             return False
-        if cost > _SHORT_BUILD and getattr(sys.stderr, "isatty", bool)():
+        if cost > _ANNOUNCED and getattr(sys.stderr, "isatty", bool)():
             print(f"gradgrad is compiling the step at {user_location()} ...", file=sys.stderr)
         self._unpaid += cost
         usage.forgone = 0.0
@@ -169,16 +189,5 @@ class Meter:
     @staticmethod
     def _total(recorder: Recorder) -> float:
         noting = _SHORT_NOTE * recorder.noted + _FULL_NOTE * recorder.noted_in_full
+        noting += _ESCAPE * recorder.escapes
         return noting + PROBED.total + recorder.inputs.all_bytes() / BYTES_PER_MICROSECOND
-
-
-def call_site() -> tuple[int, ...]:
-    """The lines that are running, which tell a loop's training from its validation."""
-    lines: list[int] = []
-    frame: Any = sys._getframe(1)
-    while frame is not None and len(lines) < _FRAMES:
-        # The recorder reaches this by several ways.
-        if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
-            lines.append(frame.f_lineno)
-        frame = frame.f_back
-    return tuple(lines)

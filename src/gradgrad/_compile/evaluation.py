@@ -261,7 +261,8 @@ class Evaluator:
         if verdict:
             return usage.build(recording, request)
         # A structure that has been seen only once may never come again.
-        self.step.promise += missed if usage.runs > 1 else 0.0
+        if usage.runs > 1:
+            self.step.promises[usage] = self.step.promises.get(usage, 0.0) + missed
         return None
 
     def _execute(self, built: Built, sizes: tuple[int, ...], recording: Recording) -> Computation:

@@ -105,7 +105,7 @@ class CompiledFunction:
             if attempt is not None and (shortcut := attempt.shortcut(session, result)):
                 self._shortcuts = [shortcut, *self._shortcuts[:3]]
         if not self._options.strict:
-            self._account = session.close_call(self._account)
+            self._account = session.pacer.close_call(self._account)
         return result
 
     def _needs_grad(self, args: Any, kwargs: Any) -> bool:

@@ -79,6 +79,9 @@ class Usage:
         self._missed: Counter[int] = Counter()
         self._programs: dict[Request, Variants[Built | Untraceable]] = {}
 
+    def start_over(self) -> None:
+        self.runs, self.forgone = 0, 0.0
+
     def went_back(self, loss: int, runs: int = 1) -> None:
         """A backward pass has gone through the value at `loss` of the last `runs` runs."""
         self._periods = self._periods[1], self._reads - runs

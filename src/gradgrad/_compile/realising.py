@@ -14,6 +14,7 @@ from torch import Tensor
 from gradgrad._compile.budget import replay_cost
 from gradgrad._compile.evaluation import Computation, Evaluator
 from gradgrad._compile.freed import freed
+from gradgrad._compile.programs import usage_of
 from gradgrad._compile.relatives import Family, Relatives, family_of
 from gradgrad._compile.replays import is_replayed_as_it_is, replayed, replaying
 from gradgrad._record.derivatives import spent_by
@@ -24,9 +25,12 @@ from gradgrad._record.recorder import Recorder
 from gradgrad._record.recording import Recording, Slot, by_serial, cut, never, reach
 from gradgrad._record.snapshots import Snapshot
 from gradgrad._torch.interception import without_function_modes
+from gradgrad._torch.placeholders import clean_slate, watcher
 
 # Each pair of results may be related, so a great many of them are left to eager mode.
 _MOST_RELATIVES = 64
+
+_is_watched = watcher()
 
 Plan = dict[Handle, Slot | None]
 
@@ -206,9 +210,10 @@ def _planned(group: Sequence[Handle]) -> Plan:
 def _tensor_for(
     handle: Handle, slot: Slot | None, values: dict[Slot, Tensor], attach: bool
 ) -> Tensor:
+    """Gradients must be on."""
     if slot is handle.slot:
         return values[slot]
-    with replaying():
+    with clean_slate() if _is_watched() else without_function_modes():
         view = shown(values[slot] if slot else _source(handle), handle.path)  # type: ignore[arg-type]
         return view if attach else view.detach()
 
@@ -338,6 +343,11 @@ def _realise_by_replay(evaluator: Evaluator, group: Sequence[Handle], attach: bo
     evaluator.recorder.restart()
     evaluator.step.gain -= replay_cost(recording)
     evaluator.step.has_computed = True
+    if computed_before := {slot.structure for slot in recording.calls if slot.data is not None}:
+        # That computation was in vain, and a program for it would be too.
+        evaluator.step.gain -= recording.work().eager
+        for structure in filter(None, computed_before):
+            usage_of(structure).start_over()
     values = dict(zip(slots, replayed(recording, slots, evaluator.history), strict=True))
     with replaying():
         if not attach:

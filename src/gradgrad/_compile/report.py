@@ -9,7 +9,6 @@ from statistics import median
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from gradgrad._record.derivatives import HISTORY
 from gradgrad._trace.refusal import Untraceable
 
 if TYPE_CHECKING:
@@ -47,23 +46,18 @@ class CompileReport:
         }
         self._inner: list[CompileReport] = []
 
-    def add(self, reason: Untraceable, uncompiled: bool, step: "Step | None" = None) -> None:
+    def add(self, reason: Untraceable, uncompiled: bool, is_listed: bool = True) -> None:
         if uncompiled and self.refusal is None:
             self.refusal = reason
-        # Once something has turned results real, each derivative through them runs eagerly too.
-        if step is None or not (step.obstacles and reason.what == HISTORY):
-            for report in (self, *self._inner):
-                text = str(reason)
-                if len(report.obstacles) < _KEPT_OBSTACLES or text in report.obstacles:
-                    obstacle = report.obstacles.setdefault(text, _Obstacle())
-                    obstacle.count, obstacle.last_step = obstacle.count + 1, report.counts.total()
-            if step is not None and not step.obstacles:
-                step.obstacles.append(reason)
+        for report in (self, *self._inner) if is_listed else ():
+            if len(report.obstacles) < _KEPT_OBSTACLES or str(reason) in report.obstacles:
+                obstacle = report.obstacles.setdefault(str(reason), _Obstacle())
+                obstacle.count, obstacle.last_step = obstacle.count + 1, report.counts.total()
 
     def count(self, step: "Step", trains: bool) -> None:
         """`step` has just ended."""
         seconds, building, saved = step.elapsed(perf_counter())
-        if step.obstacles:
+        if step.obstacle is not None:
             fate = "obstructed"
         elif step.has_rested or step.has_eager_work:
             fate = "rested" if step.has_rested else "waiting"
@@ -75,7 +69,7 @@ class CompileReport:
             report.building += building
             if fate == "compiled" and saved and not building:
                 report._times[trains].append((seconds, saved))
-            if step.obstacles and (obstacle := report.obstacles.get(str(step.obstacles[0]))):
+            if step.obstacle and (obstacle := report.obstacles.get(str(step.obstacle))):
                 obstacle.seconds += seconds - building
             report.note_programs(step)
 
@@ -124,15 +118,15 @@ class CompileReport:
         return f"gradgrad ran {' and '.join(shares)}{obstacles}{self._bought()}"
 
     def _bought(self) -> str:
-        if self.building < 0.05:
+        if not self.building or not self.programs:
             return ""
-        text = f". Compiling took {self.building:.1f} s"
+        text = f". Compiling took {_duration(self.building)}"
         trains = max((True, False), key=lambda kind: self.counts[kind, "compiled"])
         if not (times := self._times[trains]) or not self.counts[trains, "compiled"]:
             return text
         after, saved = (median(column) for column in zip(*times, strict=True))
         one, many = ("A step", "steps") if trains else ("An evaluation", "evaluations")
-        text += f". {one} takes {_ms(after)}, from about {_ms(after + saved)}"
+        text += f". {one} takes {_duration(after)}, from about {_duration(after + saved)}"
         if saved <= 0:
             return f"{text}, so that is never repaid"
         return f"{text}, so that is repaid after {ceil(self.building / saved):,} {many}"
@@ -156,5 +150,5 @@ class CompileReport:
         return "\n".join([*lines, *self.remarks, *self.obstacle_lines(), *routes])
 
 
-def _ms(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return f"{1e3 * seconds:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"

@@ -1,7 +1,7 @@
 """The session behind a `compiling()` block, or one call of a compiled function.
 
-It is the recorder's host. It owns the course of a step: when one starts and ends, and when noting
-rests. The evaluator owns the computing, and the budget the accounts.
+It is the recorder's host. It hands the computing to an evaluator and the accounts to a pacer, and
+sees to it that no placeholder waits for ever.
 """
 
 import threading
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from gradgrad._autodiff.scope import scope
 from gradgrad._compile.backward import backward
-from gradgrad._compile.budget import Account, Budget, MayBuild, Meter, Step, call_site
+from gradgrad._compile.budget import Budget, MayBuild
 from gradgrad._compile.evaluation import Evaluator
+from gradgrad._compile.pacing import Pacer
 from gradgrad._compile.programs import Target
 from gradgrad._compile.realising import Handover, realise, realise_leaves, realise_results
 from gradgrad._compile.report import CompileReport
@@ -32,9 +33,6 @@ from gradgrad._torch.isolation import isolated
 from gradgrad._torch.observers import observer
 from gradgrad._trace.refusal import Untraceable
 
-# While a profiler or the like is on, the recorder asks this often whether it still is.
-_OBSERVED_CALLS = 1 << 16
-
 
 class Session:
     """A compiled function gives `caller`, the code that calls it, and its own `may_build`."""
@@ -49,13 +47,12 @@ class Session:
     ) -> None:
         self.recorder = Recorder(self, caller)
         self.evaluator = Evaluator(self.recorder, target, may_build or budget.may_build)
-        self.report, self._budget, self._meter = report, budget, Meter(self.recorder)
+        self.report, self.pacer = report, Pacer(self.evaluator, budget, report)
         self.rehearses = False  # Whether backward passes are to leave gradients alone.
         self.handover: Handover | None = None
         self._lock = threading.RLock()  # Another thread may read a placeholder.
         self._has_raised = False  # Whether the user's code has been told of a call that failed.
         self._marks = [0, 0]  # The serials of the last two sweeps or backward passes.
-        self._resting: Account | None = None  # The account whose rest was on last.
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -71,7 +68,7 @@ class Session:
                     raise
                 self._finish(compiles=True)
         finally:
-            self._pause_rest()
+            self.pacer.pause_rest()
             # The rest is then freed at once, and not by the garbage collector.
             self.recorder.close()
             self.evaluator.last = None
@@ -83,14 +80,16 @@ class Session:
                 ahead = reach(
                     [handle.slot for handle in recorder.placeholders.live()], never, set()
                 )
-                self._guarded(self.evaluator.compute, [s for s in recorder.risky if s not in ahead])
+                unused = [slot for slot in recorder.risky if slot not in ahead]
+                recorder.escapes += len(unused)
+                self._guarded(self.evaluator.compute, unused)
             self.handover = self._guarded(realise_results, self.evaluator, compiles)
         except Exception:
             self._realise_the_sound(recorder.placeholders.live())
             if not has_raised:
                 raise
         if self.evaluator.step.has_computed and not recorder.caller:
-            self._close_step(trains=False)
+            self.pacer.close_step(trains=False)
 
     @holding_signals
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
@@ -116,7 +115,7 @@ class Session:
     # What the recorder asks of its host.
 
     def compute(self, slot: Slot) -> None:
-        if not self.recorder.nestings:
+        if self.recorder.leaves and not self.recorder.nestings:
             self._guarded(realise_leaves, self.recorder)
         self._guarded(self.evaluator.compute, [slot])
 
@@ -129,7 +128,7 @@ class Session:
         self.recorder.let_through()
 
     def obstruct(self, reason: Untraceable, uncompiled: bool) -> None:
-        self.report.add(reason, uncompiled, self.evaluator.step)
+        self.pacer.add_obstacle(reason, uncompiled)
 
     def backward(self, roots: Sequence[Tensor], request: BackwardPass) -> None:
         if self.recorder.nestings:
@@ -138,102 +137,40 @@ class Session:
             )
         step = self.evaluator.step
         passed = self._guarded(backward, self.evaluator, roots, request, self.rehearses)
-        for earlier in {each.step for each in passed} - {step}:
-            self.report.merge(earlier, step)
+        for each in passed:
+            if each.step is not step:
+                self.report.merge(each.step, step)
         self.recorder.end_step()
-        self.tidy([handle for handle in self.recorder.placeholders.live() if _is_done(handle)])
+        self.tidy(self.recorder.placeholders.live(), _is_done)
         self.recorder.restart()
         if not self.recorder.caller:
-            self._close_step(trains=True)
-            self._resting = None
+            self.pacer.close_step(trains=True)
 
     def sweep(self) -> None:
-        step = self.evaluator.step
-        step.gain -= self._meter.read(self.recorder)
-        if not self._gives_up(step):
+        if self.pacer.may_go_on():
             live = self.recorder.placeholders.live()
-            self.tidy([h for h in live if not h.slot.layout.requires_grad and _is_plain(h)])
-            del step.programs[: -1 if not self.recorder.caller else 0]
+            self.tidy(live, _is_sweepable)
 
     def open_step(self) -> None:
-        recorder, step = self.recorder, self.evaluator.step
         if tool := observer():
             self.obstruct(Untraceable(f"runs under {tool}", "Turn that off to compile."), True)
-            return self._rest(None, _OBSERVED_CALLS)
-        if recorder.caller:
-            return None
-        account = self._budget.accounts.get(site := call_site())
-        if self._resting and self._resting.rest and not (account and account.is_gaining()):
-            return self._rest(self._resting, self._resting.rest)
-        if account is None and step.account is not None:
-            # This may be the first line of another loop. If so, it will come again.
-            self._budget.new_account(site)
-            step.gain -= self._meter.read(recorder)
-            self._gives_up(step)
-            return None
-        if step.account is not None and step.has_computed:
-            self._close_step(trains=False)
-        account = self.evaluator.step.account = account or self._budget.new_account(site)
-        return self._rest(account, account.rest) if account.rest else None
+            self.pacer.rest_while_observed()
+        elif not self.recorder.caller:
+            self.pacer.open_step()
 
     def end_rest(self, at_backward: bool) -> None:
-        self._pause_rest()
-        self.recorder.restart()
-        self.recorder.let_through()
-        if at_backward and not self.recorder.caller:
-            self._close_step(trains=True)
-            self._resting = None
+        self.pacer.end_rest(at_backward)
 
-    # The course of a step.
+    # Letting go of what has waited.
 
-    def _rest(self, account: Account | None, calls: int) -> None:
-        self._resting, self.recorder.resting = account, calls
-        self.evaluator.step.has_rested = True
+    def tidy(self, live: list[Handle], is_due: Callable[[Handle], bool]) -> None:
+        """Turn real those that are due, and all that the user's code has kept for two steps.
 
-    def _pause_rest(self) -> None:
-        if self._resting is not None and self.evaluator.step.has_rested:
-            self._resting.rest = min(self._resting.rest, self.recorder.resting)
-        self.recorder.resting = 0
-
-    def _gives_up(self, step: Step) -> bool:
-        """Start a rest in mid-step if this one step has already lost too much."""
-        if step.account is None or -step.gain < step.account.overdraft():
-            return False
-        step.account.balance, step.gain = step.gain, 0.0
-        step.account.start_rest()
-        self._rest(step.account, step.account.rest)
-        return True
-
-    def _gain(self) -> float:
-        """What the step has gained so far, net of the cost of noting it."""
-        self.evaluator.step.gain -= self._meter.read(self.recorder)
-        return self.evaluator.step.gain
-
-    def close_call(self, account: Account | None) -> Account:
-        """Add this call of a compiled function to its account. Any program counts as a gain."""
-        account, step = account or Account(), self.evaluator.step
-        account.calls_in_a_step = max(self.recorder.noted, 1)
-        has_gained = step.programs and self.report.refusal is None
-        account.add(1.0 if has_gained else min(self._gain(), -1.0), 0.0)
-        return account
-
-    def _close_step(self, trains: bool) -> None:
-        step, gain = self.evaluator.step, self._gain()
-        if step.account is not None and not step.has_rested:
-            step.account.add(gain, step.promise)
-        self._budget.earn(max(gain, 0.0) + step.promise / 10)
-        self.report.count(step, trains)
-        self.evaluator.step = Step()
-
-    def tidy(self, handles: list[Handle]) -> None:
-        """Turn `handles` real, and so is what the user's code has kept for two steps.
-
-        It would otherwise keep the inputs of those steps alive for ever.
+        Those would otherwise keep the inputs of their steps alive for ever.
         """
-        live = self.recorder.placeholders.live()
-        handles += [handle for handle in live if handle.slot.serial < self._marks[0]]
+        old = self._marks[0]
         self._marks = [self._marks[1], next_serial()]
-        if handles:
+        if handles := [handle for handle in live if handle.slot.serial < old or is_due(handle)]:
             self._realise_the_sound(handles)
         self.recorder.inputs.prune()
 
@@ -261,6 +198,10 @@ def _is_plain(handle: Handle) -> bool:
     """Whether no tensor that shares its memory has a history."""
     others = handle.memory.handles.values() if handle.memory else [handle]
     return all(not h.slot.layout.requires_grad or h.slot.spent for h in others)
+
+
+def _is_sweepable(handle: Handle) -> bool:
+    return not handle.slot.layout.requires_grad and _is_plain(handle)
 
 
 def _is_done(handle: Handle) -> bool:

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, ParamSpec, TypeVar
+
+from gradgrad._ir.location import running_frames
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -29,7 +31,9 @@ class _Held(threading.local):
 
 
 _held = _Held()
-_put_off: dict[int, Callable[..., Any]] = {}
+PUT_OFF: dict[int, Callable[..., Any]] = {}
+# Functions that are too short to pay for `holding_signals`. Each calls `deliver` as it ends.
+BRIEF_SECTIONS: set[CodeType] = set()
 
 
 class _Deferring:
@@ -37,8 +41,8 @@ class _Deferring:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _held.depth:
-            _put_off[number] = self.handler
+        if _held.depth or any(each.f_code in BRIEF_SECTIONS for each in running_frames()):
+            PUT_OFF[number] = self.handler
         else:
             self.handler(number, frame)
 
@@ -95,10 +99,10 @@ def deferrable_handlers() -> Iterator[None]:
         _change_handlers(_unwrapped)
 
 
-def _deliver() -> None:
-    while _put_off and threading.current_thread() is threading.main_thread():
-        number = next(iter(_put_off))
-        _put_off.pop(number)(number, sys._getframe())
+def deliver() -> None:
+    while PUT_OFF and not _held.depth and threading.current_thread() is threading.main_thread():
+        number = next(iter(PUT_OFF))
+        PUT_OFF.pop(number)(number, sys._getframe())
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def signals_held() -> Iterator[None]:
     finally:
         _held.depth = depth
         if not depth:
-            _deliver()
+            deliver()
 
 
 def holding_signals(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -124,7 +128,7 @@ def holding_signals(function: Callable[Arguments, Result]) -> Callable[Arguments
             return function(*args, **kwargs)
         finally:
             _held.depth = depth
-            if _put_off and not depth:
-                _deliver()
+            if PUT_OFF and not depth:
+                deliver()
 
     return held

@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+@cache
 def is_user_file(file: str) -> bool:
     """Whether `file` lies outside gradgrad, PyTorch and the standard library."""
     if file.startswith(_LIBRARIES) or file.startswith("<frozen"):

@@ -89,7 +89,7 @@ class _Keeper(Session):
         self.end_on(roots)
         super().backward(roots, request._replace(keeps=True))
 
-    def tidy(self, handles: list[Handle]) -> None:
+    def tidy(self, live: list[Handle], is_due: Any) -> None:
         """One call ends soon enough, so nothing is computed early to free its inputs."""
 
     def realise(self, handles: Sequence[Handle], whole: bool = False) -> None:

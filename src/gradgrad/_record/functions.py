@@ -63,7 +63,10 @@ def wrap_apply(original: Any) -> Any:
         try:
             if mode.waits_for(function, tensors):
                 return _noted(mode, function, args, kwargs)
-            reason = Untraceable(f"applies {function.__name__}")
+            make_real(tensors)
+            mode.recorder.let_through()
+            with eagerly():
+                return run()
         except CannotWait as stop:
             reason = stop.reason
         with interrupted(mode.recorder, tensors, reason, uncompiled=False) as watch, eagerly():

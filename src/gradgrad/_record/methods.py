@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgrad._effects.calls import BACKWARD
 from gradgrad._effects.watchers import Watcher
+from gradgrad._ir.location import is_user_file
+from gradgrad._record import derivatives
 from gradgrad._record.layouts import Layout
-from gradgrad._record.mode import RecordingMode
+from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.placeholders import HANDLES, Placeholder
 from gradgrad._record.repeats import PATTERNS, note_again
 from gradgrad._torch.interception import innermost_function_mode
-from gradgrad._torch.placeholders import clean_slate
+from gradgrad._torch.placeholders import clean_slate, pop_function_mode, push_function_mode
 
 _ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv matmul pow"
 _METHODS = """__neg__ __getitem__ sum mean square pow sqrt exp log sin cos tanh sigmoid abs norm
@@ -51,6 +54,17 @@ def _noting(name: str, func: Any) -> Callable[..., Any]:
     return method
 
 
+def _backward(x: Tensor, *args: Any, **kwargs: Any) -> None:
+    mode, own = recording_mode(), Tensor.backward
+    if args or kwargs or mode is None or type(x) is not Placeholder or own not in BACKWARD:
+        return own(x, *args, **kwargs)
+    try:
+        pop_function_mode()
+        return derivatives.backward(mode.recorder, own, (x,), {})
+    finally:
+        push_function_mode(mode)
+
+
 def _describing(name: str, read: Callable[[Layout], Any], is_method: bool) -> Any:
     own = getattr(Tensor, name) if is_method else getattr(Tensor, name).__get__
 
@@ -64,6 +78,9 @@ def _describing(name: str, read: Callable[[Layout], Any], is_method: bool) -> An
 
 def _as_a_mode_sees(name: str) -> Any:
     """The function that a mode is given for an operator, if its arguments keep their order."""
+    code = getattr(getattr(Tensor, name), "__code__", None)
+    if code is not None and is_user_file(code.co_filename):
+        return None  # Another library has patched it.
     seen: list[Any] = []
     with clean_slate():
         x, y = torch.ones(1, device="cpu"), torch.ones(1, device="cpu")
@@ -79,6 +96,7 @@ def install() -> None:
         is_operator = name.startswith("__") and name != "__getitem__"
         if (func := _as_a_mode_sees(name) if is_operator else getattr(Tensor, name)) is not None:
             setattr(Placeholder, name, _noting(name, func))
+    Placeholder.backward = _backward  # type: ignore[method-assign, assignment]
     for table in (_ATTRIBUTES, _QUERIES):
         for name, read in table.items():
             setattr(Placeholder, name, _describing(name, read, table is _QUERIES))

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from gradgrad._autodiff.composites import opened
 from gradgrad._autodiff.mode import TwinMode, expand
 from gradgrad._autodiff.registry import TWINS, registry_version
+from gradgrad._autodiff.roots import SQUARES, may_meet_a_root
+from gradgrad._autodiff.roots import thread as following
 from gradgrad._autodiff.scope import scope
 from gradgrad._effects.calls import (
     BACKWARD,
@@ -26,6 +28,7 @@ from gradgrad._effects.calls import (
 )
 from gradgrad._effects.writes import may_write
 from gradgrad._record.derivatives import HISTORY
+from gradgrad._record.nesting import Abandoned
 from gradgrad._record.outcomes import CannotWait, NeedsValues
 from gradgrad._record.placeholders import (
     HANDLES,
@@ -62,7 +65,8 @@ from gradgrad._torch.tracing import set_grad_enabled
 from gradgrad._trace.refusal import Untraceable
 
 _PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
-_SIMPLE = frozenset({int, float, slice, *LITERALS})
+_SIMPLE = frozenset({int, float, slice, torch.Size, *LITERALS})
+_LONG_LIST = 64
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
 _DRAWS_BY_TENSORS = SAMPLERS.union(spellings("rand_like randn_like randint_like"))
@@ -78,6 +82,8 @@ _OWN_STATE = frozenset(
 _NEEDS_NO_DATA = DESCRIBES | {set_grad_enabled}
 # After one of these, a rest may end: what follows is often other work than what came before.
 _TURNING_POINTS = BACKWARD | {set_grad_enabled}
+_MATTERS_AT_REST = _TURNING_POINTS | {_SETS_GRAD}
+_OPAQUE = ATEN_TYPES | {FunctionType}  # Only the twins' own mode knows what these hide.
 # Their twins read the lengths, and then make calls whose shapes are known.
 _PACKING = (kernels.pack_padded, kernels.pad_packed)
 # These take their sizes as numbers, for which PyTorch also accepts tensors.
@@ -109,10 +115,18 @@ class RecordingMode(TwinMode):
         recorder = self.recorder
         if recorder.resting:
             recorder.resting -= 1
-            if func in _TURNING_POINTS or not recorder.resting:
-                recorder.host.end_rest(func in BACKWARD)
-            if func == _SETS_GRAD:
-                note_gradient(*args)
+            if func in _MATTERS_AT_REST or not recorder.resting:
+                if func == _SETS_GRAD:
+                    note_gradient(*args)
+                if func in _TURNING_POINTS or not recorder.resting:
+                    recorder.host.end_rest(func in BACKWARD)
+            elif not (
+                func in TWINS
+                or func in SQUARES
+                or type(func) in _OPAQUE
+                or (following.roots and may_meet_a_root(func, args, kwargs))
+            ):
+                return func(*args, **kwargs) if kwargs else func(*args)
             return _twin_handler(self, func, types, args, kwargs)
         if func in PATTERNS and (result := note_again(recorder, func, args, kwargs)) is not None:
             return result
@@ -282,7 +296,11 @@ def interrupted(
     """For a call that needs the real `tensors`. Pass its result through what this gives."""
     slots = [HANDLES[key].slot for key in map(id, tensors) if key in HANDLES]
     ends = any(slot.layout.requires_grad and not slot.spent for slot in slots)
-    make_real(tensors)
+    try:
+        make_real(tensors)
+    except Abandoned as stop:
+        stop.reason = reason
+        raise
     recorder.escapes += 1
 
     def watch(result: Any) -> Any:
@@ -360,7 +378,10 @@ def _are_data(items: Iterable[Any]) -> bool:
         if kind is Tensor:
             if item.requires_grad:
                 return False
-        elif kind not in _SIMPLE and not (kind is tuple and _are_data(item)):
+        elif kind is tuple or (kind is list and len(item) < _LONG_LIST):
+            if not _are_data(item):
+                return False
+        elif kind not in _SIMPLE and kind.__module__ != "numpy":
             return False
     return True
 

@@ -6,6 +6,7 @@ that the operator can call as often as it likes, whenever the recording runs.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,13 +14,15 @@ from torch import Tensor
 from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._effects.generators import default_generators
 from gradgrad._effects.undo import Undo
+from gradgrad._effects.variables import Variables
 from gradgrad._record.derivatives import note_derivative
 from gradgrad._record.mode import RecordingMode, interrupted
+from gradgrad._record.nesting import Abandoned, Nesting
 from gradgrad._record.noise import Noise
 from gradgrad._record.ops import Pick
 from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.placeholders import HANDLES, make_real
-from gradgrad._record.recorder import Nesting, Recorder
+from gradgrad._record.recorder import Recorder
 from gradgrad._record.recording import Slot, Structure, cut, reach
 from gradgrad._record.templates import Constant, Parts, filled
 from gradgrad._torch.interception import without_function_modes, without_innermost_mode
@@ -28,6 +31,8 @@ from gradgrad._trace.refusal import Untraceable
 
 # The functions that have once done what no body can. From then on their operators run at once.
 _unfit: set[Any] = set()
+# Those that have been recorded once, and changed no variable. Saving those takes a millisecond.
+_pure: set[Any] = set()
 
 
 class Body(NamedTuple):
@@ -116,6 +121,10 @@ def capture(
     try:
         recorder.nestings.append(nesting)
         result = call()
+    except Abandoned as stop:
+        if any(outer.broken for outer in recorder.nestings if outer is not nesting):
+            raise
+        raise CannotWait(stop.reason) from None
     finally:
         recorder.nestings.remove(nesting)
     if nesting.broken is not None:
@@ -177,7 +186,9 @@ def is_fit(f: Any) -> bool:
 
 
 def _identity(f: Any) -> Any:
-    f = getattr(f, "func", f)
+    """The same for each function that the same line makes, as a loop makes one at each step."""
+    while isinstance(f, partial) or hasattr(type(f), "_operator"):
+        f = f.func if isinstance(f, partial) else f._f
     return getattr(f, "__code__", None) or (type(f), id(f))
 
 
@@ -190,13 +201,21 @@ def record_or_run(
         return run()
     reason = Untraceable("passes an operator a function that could not be recorded before")
     if is_fit(f):
+        with without_function_modes():
+            variables = None if _identity(f) in _pure else Variables(f)
         with undoing(recorder) as undo, one_call():
             try:
-                return record()
+                result = record()
             except CannotWait as stop:
                 reason = stop.reason
+            else:
+                if variables is not None and not variables.have_changed():
+                    _pure.add(_identity(f))
+                return result
             undo()
+        if variables is not None:
+            variables.restore()
     with interrupted(recorder, tensors, reason, uncompiled=False) as watch, eagerly():
-        result = watch(run())
-    _unfit.add(_identity(f))
-    return result
+        result = run()
+        _unfit.add(_identity(f))
+        return watch(result)

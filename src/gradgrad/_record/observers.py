@@ -6,21 +6,31 @@ called. So as one starts, all that waits turns real, and nothing more is noted u
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import wraps
 from types import FrameType
 from typing import Any
 
 from gradgrad._autodiff.mode import TwinMode
-from gradgrad._autodiff.scope import eagerly
 from gradgrad._record.mode import RecordingMode
 from gradgrad._record.snapshots import may_change
 from gradgrad._torch.interception import function_modes, replace_function_mode
 from gradgrad._torch.observers import observer
 
 
-def _recording_modes() -> Iterator[RecordingMode]:
-    return (mode for mode in function_modes() if isinstance(mode, RecordingMode))
+def _hide_recording_modes() -> list[tuple[TwinMode, RecordingMode]]:
+    """Put the mode of `higher_order()` in the place of each."""
+    pairs = [(TwinMode(), mode) for mode in function_modes() if isinstance(mode, RecordingMode)]
+    for twins, mode in pairs:
+        mode.recorder.host.step_aside()
+        replace_function_mode(mode, twins)
+    return pairs
+
+
+def _show(pairs: Sequence[tuple[TwinMode, RecordingMode]]) -> None:
+    for twins, mode in pairs:
+        replace_function_mode(twins, mode)
+        mode.recorder.let_through()
 
 
 def wrap_start(original: Any) -> Any:
@@ -28,10 +38,11 @@ def wrap_start(original: Any) -> Any:
 
     @wraps(original)
     def start(*args: Any, **kwargs: Any) -> Any:
-        for mode in _recording_modes():
-            mode.recorder.host.step_aside()
-        with eagerly():
+        hidden = _hide_recording_modes()
+        try:
             return original(*args, **kwargs)
+        finally:
+            _show(hidden)
 
     return start
 
@@ -55,24 +66,18 @@ _hidden = _Hidden()
 
 
 def wrap_dynamo_switch(original: Any) -> Any:
-    """Dynamo traces the modes that are on, so it gets that of `higher_order()` in place of ours.
+    """Dynamo traces the modes that are on, and cannot trace the recorder.
 
     The caller of the switch has turned Dynamo off, and calls it again as it returns.
     """
 
     def switch(callback: Any) -> Any:
         if _hidden.caller is None:
-            if callback is not None:
-                _hidden.modes = [(TwinMode(), mode) for mode in _recording_modes()]
-                for twins, mode in _hidden.modes:
-                    mode.recorder.host.step_aside()
-                    replace_function_mode(mode, twins)
-                    _hidden.caller = sys._getframe(1)
+            if callback is not None and (hidden := _hide_recording_modes()):
+                _hidden.caller, _hidden.modes = sys._getframe(1), hidden
         elif _hidden.caller is sys._getframe(1):
-            for twins, mode in _hidden.modes:
-                replace_function_mode(twins, mode)
+            _show(_hidden.modes)
             _hidden.caller, _hidden.modes = None, ()
-            may_change()
         return original(callback)
 
     return switch

@@ -24,8 +24,8 @@ KEPT_OPS = 8192
 
 def settings() -> tuple[Any, ...]:
     """The state of PyTorch that decides what a call computes."""
-    autocast = autocast_is_on() and autocast_state()
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, _current_gpu()
+    autocast, gpu = autocast_is_on() and autocast_state(), _current_gpu()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, gpu
 
 
 def _current_gpu() -> int:

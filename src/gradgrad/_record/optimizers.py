@@ -84,7 +84,12 @@ def wrap_zero_grad(original: Any) -> Any:
         mode.recorder.escapes += 1
         try:
             pop_function_mode()
-            return original(owner, set_to_none)
+            if not isinstance(owner, Optimizer) or is_profiling():
+                return original(owner, set_to_none)
+            for group in owner.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+            return None
         finally:
             push_function_mode(mode)
 

@@ -49,10 +49,13 @@ def outcome_or_stop(op: NotedOp, layouts: Sequence[Layout], numbers: Sequence[An
 
 def outcome_of_last(whole: Structure, numbers: Sequence[Any]) -> Outcome:
     """For a call that depends on the history of its arguments, which the other calls make."""
-    whole, numbers = at_first_entries(whole, numbers)
-    if whole.probes is None:
-        whole.probes = Variants()
-    return _or_stop(_applied(whole.probes.find(numbers) or _probed(whole.probes, whole, numbers)))
+    if (last := whole.last_outcome) is None or last[0] != numbers:
+        first, given = at_first_entries(whole, numbers)
+        if first.probes is None:
+            first.probes = Variants()
+        found = first.probes.find(given) or _probed(first.probes, first, given)
+        last = whole.last_outcome = numbers, _applied(found)
+    return _or_stop(last[1])
 
 
 def _or_stop(outcome: Outcome | Untraceable) -> Outcome:

@@ -11,7 +11,6 @@ decides when noting is not worth while. These hold between any two torch calls:
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -28,12 +27,12 @@ from gradgrad._record.cursor import Cursor
 from gradgrad._record.draws import drawn
 from gradgrad._record.inputs import TABLE_BYTES, Inputs
 from gradgrad._record.layouts import Layout, layout_if_dense
+from gradgrad._record.nesting import Nesting, abandon
 from gradgrad._record.noise import Draw, Noise
 from gradgrad._record.ops import NotedOp, ViewCall, is_one_tensor
 from gradgrad._record.outcomes import CannotWait, NeedsValues, known_call, outcome_or_stop
 from gradgrad._record.placeholders import HANDLES, Handle, Memory, Placeholders, make_real
-from gradgrad._record.recording import Slot, next_serial
-from gradgrad._record.rerooting import NewLeaves
+from gradgrad._record.recording import Slot
 from gradgrad._record.snapshots import may_change
 from gradgrad._record.templates import Parts, filled
 from gradgrad._record.variants import Outcome
@@ -78,29 +77,6 @@ class Host(Protocol):
         """Compute what has waited for long, so that its inputs can be freed."""
 
 
-@dataclass(eq=False)
-class Nesting:
-    """The one call of a function that was given to an operator such as `vmap`.
-
-    With `exact`, its arguments hold the very values that the operator would pass. `caller` is the
-    code that calls the function.
-    """
-
-    exact: bool
-    arguments: Sequence[Slot]
-    caller: CodeType
-    start: int = field(default_factory=next_serial)
-    broken: Untraceable | None = None
-    noise: Noise | None = None  # Only if the one call stands for many, as in `scan` and `vmap`.
-    writes: bool = False
-    asks_history: bool = False  # Whether what it does may depend on what requires grad.
-    leaves: NewLeaves = field(default_factory=NewLeaves)
-
-    def holds(self, slot: Slot) -> bool:
-        """Whether `slot` stands for a value that the operator's own calls will have instead."""
-        return slot.serial > self.start or slot in self.arguments
-
-
 class Noted(NamedTuple):
     """A call that neither writes nor draws, as the full way has noted it."""
 
@@ -137,8 +113,8 @@ class Recorder:
         # How often something was read, drawn or run that no recording shows. The mode counts each
         # call here until it has seen that call noted, so what nobody foresaw counts too.
         self.escapes = 0
-        self._is_between = True
-        self._sweep_at, self._most_bytes = _CALLS_BETWEEN_SWEEPS, _BYTES_BETWEEN_SWEEPS
+        self.is_between = True  # Whether no step has been opened since the last computation.
+        self.sweep_at, self._most_bytes = _CALLS_BETWEEN_SWEEPS, _BYTES_BETWEEN_SWEEPS
 
     # When to note.
 
@@ -161,21 +137,21 @@ class Recorder:
             if self.is_due():
                 self.put_off_sweep()
                 self.host.sweep()
-            if opens and self._is_between and not self.resting:
-                self._is_between = False
+            if opens and self.is_between and not self.resting:
+                self.is_between = False
                 self.host.open_step()
         return not self.resting
 
     def is_due(self) -> bool:
         """Whether so much has been noted or copied that it is time for a sweep."""
-        return self.noted > self._sweep_at or self.inputs.bytes > self._most_bytes
+        return self.noted > self.sweep_at or self.inputs.bytes > self._most_bytes
 
     def put_off_sweep(self) -> None:
         """A sweep in mid-step would cut that step's recording where no other step's is cut."""
-        self._sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
+        self.sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
 
     def hasten_sweep(self) -> None:
-        self._sweep_at = -1
+        self.sweep_at = -1
 
     def end_step(self) -> None:
         self._most_bytes = max(self._most_bytes, 4 * self.inputs.bytes)
@@ -184,7 +160,7 @@ class Recorder:
     def restart(self) -> None:
         """Some slots have been computed, or have changed their nature."""
         self.cursor.restart()
-        self._is_between, self.last = True, None
+        self.is_between, self.last = True, None
 
     def close(self) -> None:
         """Let go of all that refers to the user's tensors."""
@@ -199,8 +175,7 @@ class Recorder:
 
     def obstruct(self, reason: Untraceable, uncompiled: bool = True) -> None:
         self.host.obstruct(reason, uncompiled)
-        for nesting in self.nestings:
-            nesting.broken = nesting.broken or reason
+        abandon(self.nestings, reason)
 
     # From tensors to slots.
 
@@ -250,9 +225,8 @@ class Recorder:
     def value(self, handle: Handle) -> Tensor:
         """The contents of a placeholder, which stays one if it can."""
         self.escapes += 1
-        for nesting in self.nestings:
-            if not nesting.exact and nesting.holds(handle.slot):
-                nesting.broken = Untraceable("reads data inside the function of an operator")
+        if unfit := [each for each in self.nestings if not each.exact and each.holds(handle.slot)]:
+            abandon(unfit, Untraceable("reads data inside the function of an operator"))
         if not self._is_current(handle):
             tensor: Any = handle()
             make_real([tensor])
@@ -276,10 +250,9 @@ class Recorder:
         self.host.realise(handles)
 
     def before_realising(self, handles: Sequence[Handle], with_history: bool) -> None:
-        for nesting in self.nestings:
-            if (with_history or not nesting.exact) and any(nesting.holds(h.slot) for h in handles):
-                reason = Untraceable("needs a real tensor inside the function of an operator")
-                nesting.broken = nesting.broken or reason
+        holding = (each for each in self.nestings if any(each.holds(h.slot) for h in handles))
+        if unfit := [each for each in holding if with_history or not each.exact]:
+            abandon(unfit, Untraceable("needs a real tensor inside the function of an operator"))
 
     # Noting.
 

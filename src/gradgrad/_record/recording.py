@@ -97,6 +97,7 @@ class Structure:
         self.scalars += [scalar for op, _ in self.calls for scalar in op.scalars]
         self.weight = sum(op.weight for op, _ in self.calls)
         self.probes: Any = None
+        self.last_outcome: Any = None  # Of its last call, with the numbers that it was for.
         self.usage: Any = None
         self.lines: list[Location | None] = []  # Of each call, for a dump.
 

@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradgrad._autodiff.registry import registry_version
+from gradgrad._autodiff.registry import ON_CHANGE
 from gradgrad._autodiff.scope import scope
-from gradgrad._effects.signals import holding_signals
+from gradgrad._effects.signals import BRIEF_SECTIONS, PUT_OFF, deliver
+from gradgrad._ir.dump import DUMPED
+from gradgrad._record.cursor import forget_trails
 from gradgrad._record.layouts import Layout
 from gradgrad._record.ops import NotedOp, ViewCall, is_one_tensor, settings
 from gradgrad._record.outcomes import CannotWait, outcome_or_stop
 from gradgrad._record.placeholders import HANDLES, Placeholder, real_class
 from gradgrad._record.recorder import Noted, Recorder
+from gradgrad._record.recording import Slot
 from gradgrad._record.templates import LITERALS, SEQUENCES
 from gradgrad._record.variants import Outcome
 from gradgrad._torch.interception import without_function_modes
@@ -40,7 +43,7 @@ class _KnownCall(NamedTuple):
     outcome: Outcome
     kind: type[Tensor]
     numbers: tuple[Any, ...] | None  # Only if a rule has changed those of the call.
-    is_single: bool  # Whether it gives one new tensor, and has no indices to test.
+    layout: Layout | None  # If it gives one new tensor, and needs nothing else done.
     view: ViewCall | None
 
 
@@ -64,7 +67,7 @@ class _Pattern:
         """A neighbour list, say, gives most calls new sizes at each step."""
         if (found := self.ops.get(_by_forms(key))) is None:
             return None
-        (op, kind), layouts = found, key[3:]
+        (op, kind), layouts = found, key[2:]
         try:
             outcome = outcome_or_stop(op, layouts, numbers)
         except CannotWait:
@@ -75,7 +78,7 @@ class _Pattern:
 
 
 def _by_forms(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *key[:2], *[layout.form for layout in key[3:]]
+    return key[0], *[layout.form for layout in key[2:]]
 
 
 def _known_call(
@@ -86,60 +89,77 @@ def _known_call(
     numbers: tuple[Any, ...],
     fixed: tuple[Any, ...] | None,
 ) -> _KnownCall:
-    is_single = is_one_tensor(outcome.template) and not (
-        outcome.bounds or outcome.results[0].is_base
-    )
+    needs_a_line = op.may_fail or DUMPED
+    is_single = is_one_tensor(outcome.template) and not (needs_a_line or outcome.results[0].is_base)
     base = outcome.results[0].base if is_single else None
     view = None if base is None else ViewCall(op, numbers, base, layouts, None)
-    return _KnownCall(op, outcome, kind, fixed, is_single, view)
+    layout = outcome.results[0].layout if is_single else None
+    return _KnownCall(op, outcome, kind, fixed, layout, view)
 
 
 # By function, and then by guard.
 PATTERNS: dict[Any, dict[Callable[..., Any], _Pattern]] = {}
+# A new twin may change what a call gives.
+ON_CHANGE.extend([PATTERNS.clear, forget_trails])
 
 
-@holding_signals
 def note_again(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     """The result of the call, or `None` if it has to go the full way."""
-    turn = recorder.cursor.at
-    pattern = turn.expected
-    if (
-        pattern is None
-        or pattern.func is not func
-        or (found := pattern.guard(recorder, args, kwargs)) is None
-    ):
-        for pattern in [*PATTERNS[func].values()]:
-            if (found := pattern.guard(recorder, args, kwargs)) is not None:
-                turn.expected = pattern
-                break
-        else:
+    try:
+        cursor = recorder.cursor
+        pattern = cursor.at.expected
+        if (
+            pattern is None
+            or pattern.func is not func
+            or (found := pattern.guard(recorder, args, kwargs)) is None
+        ):
+            for pattern in [*PATTERNS.get(func, {}).values()]:
+                if (found := pattern.guard(recorder, args, kwargs)) is not None:
+                    cursor.at.expected = pattern
+                    break
+            else:
+                return None
+        if scope.eager or recorder.resting or recorder.noted > recorder.sweep_at or _is_watched():
             return None
-    if scope.eager or recorder.resting or _is_watched() or recorder.is_due():
-        return None
-    tensors, slots, numbers = found
-    state = settings()
-    if pattern.real:
-        if (pattern.is_all_real and not recorder.starts(func, tensors)) or not recorder.may_note():
+        tensors, slots, numbers = found
+        if pattern.real and not _read_inputs(recorder, pattern, tensors, slots):
             return None
-        with without_function_modes():
-            for index in pattern.real:
-                slot = slots[index] = recorder.inputs.slot(tensors[index], of_a_table=False)
-                if slot is None:
-                    return None
-    key = state, registry_version(), pattern.ignores_numbers or numbers, *map(_layout, slots)
-    if (known := pattern.calls.get(key) or pattern.for_other_sizes(key, numbers)) is None:
-        return None
-    op, outcome, kind, fixed, is_single, view = known
-    numbers = numbers if fixed is None else fixed
-    if is_single:
-        slot = recorder.append(op, slots, numbers, outcome.results[0].layout, outcome.work)
+        key = settings(), pattern.ignores_numbers or numbers, *map(_layout, slots)
+        if (known := pattern.calls.get(key) or pattern.for_other_sizes(key, numbers)) is None:
+            return None
+        op, outcome, kind, fixed, layout, view = known
+        if fixed is not None:
+            numbers = fixed
+        if layout is None:
+            if outcome.bounds and not recorder.indices_fit(slots, outcome):
+                return None
+            return recorder.results(op, tensors, slots, numbers, outcome, kind)
+        recorder.noted += 1
+        cursor.add(slot := Slot(op, slots, numbers, layout, outcome.work))
         tensor, handle = recorder.placeholders.make(slot, kind)
         if view is not None:
             handle.show(tensors[view.base], slots[view.base], view)
         return tensor
-    if outcome.bounds and not recorder.indices_fit(slots, outcome):
-        return None
-    return recorder.results(op, tensors, slots, numbers, outcome, kind)
+    finally:
+        if PUT_OFF:
+            deliver()
+
+
+BRIEF_SECTIONS.add(note_again.__code__)
+
+
+def _read_inputs(recorder: Recorder, pattern: _Pattern, tensors: Any, slots: list[Any]) -> bool:
+    """Fill in the slots of the real tensors, unless the call is not to be noted the short way."""
+    if recorder.is_due() or (pattern.is_all_real and not recorder.starts(pattern.func, tensors)):
+        return False
+    if recorder.is_between and not recorder.may_note():
+        return False
+    with without_function_modes():
+        for index in pattern.real:
+            slot = slots[index] = recorder.inputs.slot(tensors[index], of_a_table=False)
+            if slot is None:
+                return False
+    return True
 
 
 def learn(recorder: Recorder, func: Any, args: Any, kwargs: Any, has_rule: bool) -> None:
@@ -165,7 +185,7 @@ def learn(recorder: Recorder, func: Any, args: Any, kwargs: Any, has_rule: bool)
     if pattern.ignores_numbers and not are_operands:
         pattern.calls, pattern.ignores_numbers = {}, False
     layouts, own = tuple(map(_layout, noted.slots)), tuple(noted.numbers)
-    key = settings(), registry_version(), pattern.ignores_numbers or numbers, *layouts
+    key = settings(), pattern.ignores_numbers or numbers, *layouts
     pattern.add(
         key, _known_call(noted.op, noted.outcome, noted.kind, layouts, own, None if is_own else own)
     )

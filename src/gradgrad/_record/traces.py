@@ -9,6 +9,7 @@ import sympy
 from torch import Tensor
 
 from gradgrad._autodiff.mode import higher_order
+from gradgrad._autodiff.roots import with_its_own_roots
 from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._backend.source import Source
 from gradgrad._record.recording import Structure
@@ -59,6 +60,7 @@ class Trace:
             traceable(),
             tracer,
             CallMode(tracer),
+            with_its_own_roots(),
             higher_order(),
         ):
             yield

@@ -12,7 +12,7 @@ _FLOPS_PER_MICROSECOND = 8e4
 # A program saves an operator's overhead and about half of the passes over memory. Products it
 # hardly speeds up.
 _SAVED_OF_MEMORY, _SAVED_OF_PRODUCTS = 0.5, 0.1
-_PROBE, _PROBED_OPERATOR = 1500.0, 150.0
+_PROBE, _PROBED_OPERATOR = 3000.0, 300.0
 
 
 class Work(NamedTuple):

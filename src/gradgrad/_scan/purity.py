@@ -9,23 +9,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradgrad._effects.reachable import MOST_ITEMS, SCALARS, is_own_class, reachable
+from gradgrad._effects.reachable import MOST_ITEMS, SCALARS, reachable
+from gradgrad._effects.variables import is_users_own
 from gradgrad._effects.writes import outer_writes
-from gradgrad._ir.location import is_user_file, user_location
+from gradgrad._ir.location import user_location
 from gradgrad.errors import DerivativeError
 
 _CURE = "Put what changes in the carry, and return what you want to keep as y."
-_HOLDERS = (
-    *(nn.Module, list, tuple, dict, SimpleNamespace, type),
-    *(MethodType, staticmethod, classmethod, partial),
-)
 _AUTOGRADS_REFUSAL = re.compile("leaf Variable that requires grad is being used in an in-place")
 
 
@@ -74,7 +69,7 @@ def _state(step: Callable[..., Any]) -> dict[tuple[int, str], tuple[object, Any]
     state: dict[tuple[int, str], tuple[object, Any]] = {
         (0, name): (summary, None) for name, summary in _generators()
     }
-    for holder, name, thing in reachable([("step", step)], _is_judged):
+    for holder, name, thing in reachable([("step", step)], is_users_own):
         if "._" in name:
             continue  # A private attribute is as likely to be a cache.
         if isinstance(thing, SCALARS):
@@ -88,13 +83,6 @@ def _state(step: Callable[..., Any]) -> dict[tuple[int, str], tuple[object, Any]
             continue
         state[id(holder), f"`{name}`"] = summary, holder
     return state
-
-
-def _is_judged(thing: Any) -> bool:
-    """A library's object may keep counts of its own, or be changed by another thread."""
-    if isinstance(thing, FunctionType):
-        return is_user_file(thing.__code__.co_filename)
-    return isinstance(thing, _HOLDERS) or is_own_class(type(thing))
 
 
 def _generators() -> Iterator[tuple[str, object]]:

@@ -1,0 +1,72 @@
+"""What is noted and compiled follows from counted work, for each part of a loop by itself."""
+
+import io
+import re
+
+import gradgrad as gg
+from gradgrad._compile import budget
+from gradgrad._compile.budget import Account
+from tests.compile.helpers import compiled_steps, network, penalty, points
+
+
+def odd_step(model, number):
+    y = model(points())
+    for bit in f"{number + 64:b}":
+        y = y.sin() if bit == "1" else y.cos()
+    y.sum().backward()
+
+
+def test_a_burst_of_odd_steps_does_not_switch_off_the_common_one(built):
+    model = network()
+    with gg.compiling() as run:
+        for step in range(9):
+            for number in range(20 if step % 3 == 0 else 0):
+                odd_step(model, 20 * step + number)
+            penalty(model, points()).backward()
+    assert compiled_steps(run.explain()) == 8 and len(built) == 1
+
+
+def test_a_loop_that_settles_down_is_compiled_after_its_rest(built, monkeypatch):
+    monkeypatch.setattr(budget, "_LONGEST_REST", 60)
+    model = network()
+
+    def step(number):
+        loss = penalty(model, points())
+        for bit in f"{number:b}":
+            loss = loss.sin() if bit == "1" else loss.cos()
+        loss.backward()
+
+    with gg.compiling() as run:
+        for number in [*range(64, 74), *[1] * 20]:
+            step(number)
+    assert (
+        "noting their calls had cost more" in run.explain() and compiled_steps(run.explain()) >= 8
+    )
+
+
+def test_each_rest_is_longer_than_the_last():
+    account, rests = Account(), []
+    for _ in range(24):
+        account.add(-100.0, {}, 10)
+        if account.rest:
+            rests.append(account.rest)
+            account.rest = 0
+    assert len(rests) == 5 and rests[1] < rests[2] < rests[3] < rests[4]
+
+
+def test_a_long_build_waits_until_it_is_missed_and_says_so_on_a_terminal(built, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    for name, value in [("_HORIZON", 0), ("_ANNOUNCED", 0), ("_BUILD", 0), ("_BUILT_OPERATOR", 60)]:
+        monkeypatch.setattr(budget, name, value)
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    model = network()
+    with gg.compiling() as run:
+        for _ in range(8):
+            penalty(model, points()).backward()
+    assert 0 < compiled_steps(run.explain()) < 7
+    assert re.fullmatch(
+        r"gradgrad is compiling the step at .*test_budget.py:\d+ ...\n", terminal.getvalue()
+    )
