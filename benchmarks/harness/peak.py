@@ -2,7 +2,6 @@
 
 import ctypes
 import statistics
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from benchmarks.harness.timing import turns
 from gradgrad._backend.codegen.code import POINTER, Emitter, Type
 from gradgrad._backend.cpu.machine import jit
 from gradgrad._backend.cpu.processor import host
@@ -43,7 +43,7 @@ def peak_rate():
     def rate(_):
         memory = np.ones((kernel.count + 1, processor.lanes(4)), np.float32)
         # Short runs escape the scheduler. The quickest tenth still ran beside the other threads.
-        times = timeit.repeat(partial(run, memory.ctypes.data), number=1, repeat=500)
+        (times,) = turns([partial(run, memory.ctypes.data)], least=500)
         return 2 * kernel.turns * memory[1:].size / statistics.quantiles(times, n=10)[0]
 
     with ThreadPoolExecutor(threads) as pool:

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.harness import memory
+from benchmarks.harness.timing import turns
 from benchmarks.losses.reference import make
 
 _processes = multiprocessing.get_context("forkserver")
@@ -108,18 +109,8 @@ def prepare(builder, name, form, cache):
 
 def step_times(seconds):
     """The first steps of a turn wake the threads and fill the caches, and are left out."""
-
-    def timed(duration):
-        times, end = [], time.perf_counter() + duration
-        while not times or time.perf_counter() < end:
-            _step.reset()
-            start = time.perf_counter()
-            _step.run()
-            times.append(time.perf_counter() - start)
-        return times
-
-    timed(seconds / 4)
-    return timed(seconds)
+    turns([_step.run], seconds=seconds / 4, reset=_step.reset)
+    return turns([_step.run], seconds=seconds, reset=_step.reset)[0]
 
 
 def megabytes():

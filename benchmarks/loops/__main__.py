@@ -1,6 +1,8 @@
 """Time whole iterations of each program inside `gg.compiling()`, against the same program without.
 
-Both run in one process and take turns. The libraries come with `pip install ".[loops]"`.
+Both run in one process and take turns. "Whole run" is the gain from an empty cache, compiling
+included, and "steady" is the gain after that run. Each result is written as it comes. The
+libraries come with `pip install ".[loops]"`.
 """
 
 import argparse
@@ -24,36 +26,41 @@ def parse(arguments):
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(LOOPS)}")
     add("--threads", type=int, default=os.cpu_count())
-    add("--rounds", type=int, default=3, help="turns for each of the two")
-    add("--seconds", type=float, default=2, help="length of an eager turn")
+    add("--seconds", type=float, default=30, help="how long a whole run takes in eager mode")
+    add("--quick", action="store_true", help="time eager mode on a third of each run")
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in LOOPS]:
         parser.error(f"no program named {', '.join(unknown)}; choose from {', '.join(LOOPS)}")
-    if min(options.threads, options.rounds, options.seconds) <= 0:
-        parser.error("--threads, --rounds and --seconds must be positive")
+    if min(options.threads, options.seconds) <= 0:
+        parser.error("--threads and --seconds must be positive")
     return options
 
 
 def row(name, result):
     if "failure" in result:
-        return [f"`{name}`", result["failure"], "", "", "", ""]
+        return [f"`{name}`", result["failure"], "", "", "", "", ""]
     return [
         f"`{name}`",
         figure(result["eager_ms"]),
         figure(result["compiled_ms"]),
-        times(result["ratio"]),
+        times(result["steady"]),
+        times(result["whole"]),
         f"{result['start_up_s']:.0f}",
         f"{result['update_error']:.0e}",
     ]
 
 
 def markdown(results):
-    header = ["program", "eager, ms", "gradgrad, ms", "speed", "compiling, s", "update error"]
+    header = ["program", "eager, ms", "gradgrad, ms", "steady", "whole run", "start, s", "error"]
     text = table(header, [row(name, result) for name, result in results.items()])
-    ratios = [result["ratio"] for result in results.values() if "ratio" in result]
-    mean = f"\n\nGeometric mean: {times(statistics.geometric_mean(ratios))}" if ratios else ""
-    return text + mean
+    if timed := [result for result in results.values() if "failure" not in result]:
+        steady, whole = (
+            times(statistics.geometric_mean(result[key] for result in timed))
+            for key in ("steady", "whole")
+        )
+        text += f"\n\nGeometric means of {len(timed)}: {steady} steady, {whole} for a whole run"
+    return text
 
 
 def main(arguments=None):
@@ -65,10 +72,11 @@ def main(arguments=None):
             Worker(options.threads, _CPU_SECONDS, stock_malloc=True) as process,
         ):
             try:
-                job = name, cache, options.rounds, options.seconds
+                job = name, cache, options.seconds, options.quick
                 results[name] = process.call(timing.measure, *job)
             except Failure as failure:
                 results[name] = {"failure": str(failure)}
+        tqdm.write(" | ".join(row(name, results[name])))
         (options.out / "loops.json").write_text(json.dumps(results, indent=1))
         (options.out / "loops.md").write_text(markdown(results), encoding="utf-8")
     print(markdown(results))

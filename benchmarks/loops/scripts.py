@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
+_CLOSURES = 24
+
 
 def identification():
-    """Burgers' two coefficients from data. An iteration is an L-BFGS step of up to 20 closures.
+    """Burgers' two coefficients from data. An iteration is 24 calls of the L-BFGS closure.
 
+    That is about one step, until the search stalls and its steps make only a call or two.
     The points have a history from before training, and the closure logs and calls `backward()`.
     """
     np.random.seed(0)
@@ -45,8 +48,10 @@ def identification():
         return total
 
     def train(n):
-        for _ in range(n):
+        start = len(log)
+        while len(log) - start < _CLOSURES * (n - 0.5):
             optimizer.step(closure)
+        return (len(log) - start) / _CLOSURES
 
     return train, parameters
 

@@ -3,15 +3,16 @@
 import os
 import pkgutil
 import statistics
-import time
 from contextlib import nullcontext
 
 import torch
 
 import gradgrad as gg
+from benchmarks.harness.timing import once
 from benchmarks.loops import LOOPS
 
-_WARM_UP = 30
+_TURNS = 10
+_STEADY_TURNS = 3
 # A block runs a step eagerly until it has repeated, so fewer would not check compiled code.
 _CHECKED = 3
 
@@ -20,11 +21,15 @@ def builder(name):
     return pkgutil.resolve_name(f"benchmarks.loops.{LOOPS[name]}")
 
 
-def elapsed(train, iterations, block=nullcontext):
-    start = time.perf_counter()
-    with block():
-        train(iterations)
-    return time.perf_counter() - start
+def pace(train, iterations, block=nullcontext):
+    """The seconds for each iteration, in a turn of about `iterations`."""
+    done = []
+
+    def turn():
+        with block():
+            done.append(train(iterations) or iterations)
+
+    return once(turn) / done[0]
 
 
 def update_error(build):
@@ -33,25 +38,43 @@ def update_error(build):
     for block in (gg.higher_order, gg.compiling):
         train, parameters = build()
         start = torch.cat([p.detach().flatten() for p in parameters])
-        elapsed(train, _CHECKED, block)
+        pace(train, _CHECKED, block)
         updates.append(torch.cat([p.detach().flatten() for p in parameters]) - start)
     return (torch.dist(*updates) / updates[0].norm()).item()
 
 
-def measure(name, cache, rounds, seconds):
+def _iterations_in(seconds, train):
+    pace(train, 2)  # What a library does once would count against whichever came first.
+    count = 1
+    while (each := pace(train, count)) * count < seconds / 4:
+        count *= 3
+    return max(1, round(seconds / each))
+
+
+def measure(name, cache, seconds, quick):
+    """A run that takes eager mode about `seconds`, from an empty cache, and the pace after it.
+
+    With `quick`, eager mode takes every third turn of the run, and the later turns are shorter.
+    """
     os.environ["GRADGRAD_CACHE_DIR"] = cache
     build = builder(name)
-    eager, compiled = build()[0], build()[0]
-    elapsed(eager, 1)  # What a library does once would count against whichever came first.
-    start_up = elapsed(compiled, _WARM_UP, gg.compiling) - elapsed(eager, _WARM_UP)
-    elapsed(compiled, 10, gg.compiling)
-    count = max(3, round(seconds * 10 / elapsed(eager, 10)))
-    turns = [(elapsed(eager, count), elapsed(compiled, count, gg.compiling)) for _ in range(rounds)]
-    slow, quick = (1e3 * statistics.median(each) / count for each in zip(*turns, strict=True))
+    count = _iterations_in(seconds / _TURNS, build()[0])
+    eager, compiled, block = build()[0], build()[0], gg.compiling()
+    theirs, ours = [], []
+    for turn in range(_TURNS):
+        if not quick or turn % 3 == 1:
+            theirs.append(pace(eager, count))
+        ours.append(pace(compiled, count, lambda: block))
+    short = -(-count // 3) if quick else count
+    steady = [
+        (pace(eager, short), pace(compiled, short, lambda: block)) for _ in range(_STEADY_TURNS)
+    ]
+    slow, fast = (statistics.median(each) for each in zip(*steady, strict=True))
     return {
-        "eager_ms": slow,
-        "compiled_ms": quick,
-        "ratio": statistics.median(a / b for a, b in turns),
-        "start_up_s": start_up,
+        "eager_ms": 1e3 * slow,
+        "compiled_ms": 1e3 * fast,
+        "steady": statistics.median(a / b for a, b in steady),
+        "whole": statistics.mean(theirs) / statistics.mean(ours),
+        "start_up_s": max(0.0, count * (sum(ours) - _TURNS * fast)),
         "update_error": update_error(build),
     }

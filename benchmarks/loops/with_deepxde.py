@@ -35,7 +35,11 @@ def burgers():
     network = dde.nn.FNN([2, *[20] * 3, 1], "tanh", "Glorot normal")
     model = dde.Model(dde.data.TimePDE(strip, equation, [walls, start], **counts), network)
     model.compile("adam", lr=1e-3, verbose=0)
-    return lambda n: model.train(iterations=n, verbose=0), [*network.parameters()]
+
+    def train(n):
+        model.train(iterations=n, verbose=0)
+
+    return train, [*network.parameters()]
 
 
 def inverse():

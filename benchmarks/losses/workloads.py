@@ -1,13 +1,9 @@
 """Thirteen training losses that hold a derivative, in plain PyTorch as people write them today.
 
 They define the work behind every speed target: one step is `loss(*args).backward()`.
-`python workloads.py [NAME ...]` times PyTorch's own eager step.
 """
 
 import math
-import statistics
-import sys
-import time
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,7 +11,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Workload(NamedTuple):
@@ -243,17 +238,3 @@ WORKLOADS = {
         lstm_penalty, adversarial_text, r1_conv, attention_penalty, forces, maml,
     )
 }  # fmt: skip
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or WORKLOADS:
-        torch.manual_seed(0)
-        model, loss, args = WORKLOADS[name]()
-        times = []
-        with sdpa_kernel(SDPBackend.MATH):
-            for _ in range(20):
-                model.zero_grad()
-                start = time.perf_counter()
-                loss(*args).backward()
-                times.append(time.perf_counter() - start)
-        print(f"{name:18} {statistics.median(times[3:]) * 1e3:9.2f} ms")

@@ -8,13 +8,12 @@ its weight gradients are compared with those of the nested code.
 
 import argparse
 import multiprocessing
-import statistics
-import time
 
 import torch
 
 import gradgrad as gg
 from benchmarks.harness.memory import keep_freed_memory, peak
+from benchmarks.harness.timing import median_milliseconds
 from benchmarks.losses.rewritten import REWRITTEN
 from benchmarks.losses.workloads import WORKLOADS, d, mlp
 
@@ -69,15 +68,8 @@ def milliseconds(model, losses, x, seconds):
     for gradient in gradients[1:]:
         if not (gradient - gradients[0]).norm() <= 1e-3 * gradients[0].norm():
             raise RuntimeError("the gradients differ from those of nested reverse mode")
-    times = [[] for _ in losses]
-    end = time.perf_counter() + seconds
-    while len(times[0]) < 3 or time.perf_counter() < end:
-        for loss, record in zip(losses, times, strict=True):
-            model.zero_grad()
-            start = time.perf_counter()
-            loss(x).backward()
-            record.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(record) for record in times]
+    steps = [lambda loss=loss: loss(x).backward() for loss in losses]
+    return median_milliseconds(steps, least=3, seconds=seconds, reset=model.zero_grad)
 
 
 def compare(widths, rows, nested, operator, seconds, *, compiled=True):

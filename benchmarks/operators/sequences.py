@@ -5,8 +5,6 @@
 
 import argparse
 import multiprocessing
-import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -15,19 +13,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradgrad as gg
 from benchmarks.harness.memory import keep_freed_memory, peak
+from benchmarks.harness.timing import median_milliseconds, once
 from benchmarks.losses.workloads import WORKLOADS, mlp, penalised
 
 
 def seconds(loss, *args):
-    start = time.perf_counter()
-    loss(*args).backward()
-    return time.perf_counter() - start
+    return once(lambda: loss(*args).backward())
 
 
 def milliseconds(losses, args, repeats=9):
-    """The median step of each loss. They take turns, so that they meet the same noise."""
-    times = [[seconds(loss, *args) for loss in losses] for _ in range(repeats + 2)]
-    return [1e3 * statistics.median(column) for column in zip(*times[2:], strict=True)]
+    steps = [lambda loss=loss: loss(*args).backward() for loss in losses]
+    return median_milliseconds(steps, warm_up=2, least=repeats)
 
 
 def recurrent(layer, hidden):
@@ -65,9 +61,9 @@ def _cost(make, options, small, large):
     torch.manual_seed(0)
     loss, make_input = make(*options)
     seconds(loss, make_input(small))
-    start = time.perf_counter()
-    added = peak(lambda: loss(make_input(large)).backward())["step"]
-    return f"{added:7.0f} MB{time.perf_counter() - start:7.1f} s"
+    added = {}
+    took = once(lambda: added.update(peak(lambda: loss(make_input(large)).backward())))
+    return f"{added['step']:7.0f} MB{took:7.1f} s"
 
 
 def cost(make, options, small, large):
