@@ -7,6 +7,13 @@ from typing import Protocol
 import torch
 
 
+class BadIndex(IndexError):
+    """A program on a GPU met an index that is out of range, and the GPU is still usable.
+
+    PyTorch's own kernel would assert on the device, after which the process cannot use it.
+    """
+
+
 class Fresh(list[torch.Tensor]):
     """Results that a caller need not check: each is new, no view, and laid out as traced."""
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
+from gradgrad._backend.program import BadIndex
 from gradgrad._compile.budget import REPLAY, RUN, MayBuild, Step, replay_cost, saving
 from gradgrad._compile.freed import freed
 from gradgrad._compile.programs import Built, Request, Target, Usage, too_long, usage_of
@@ -100,7 +101,7 @@ class Evaluator:
     """Computes the slots of `recorder`, and adds what that gains or costs to `step`."""
 
     def __init__(self, recorder: Recorder, target: Target, may_build: MayBuild) -> None:
-        self.recorder, self._target, self._may_build = recorder, target, may_build
+        self.recorder, self.target, self._may_build = recorder, target, may_build
         self.step = Step()
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.
         self.last: tuple[Recording, Computation] | None = None
@@ -213,7 +214,7 @@ class Evaluator:
         usage, step = usage_of(recording.structure), self.step
         usage.runs += 1
         step.has_computed = True
-        request = Request(outputs, attach, loss, self._target, registry_version())
+        request = Request(outputs, attach, loss, self.target, registry_version())
         found = usage.find(request, recording.numbers) or self._build(recording, request, trains)
         is_light = self._is_light(usage, trains)
         if found is not None and isinstance(built := found[0], Built):
@@ -222,7 +223,9 @@ class Evaluator:
                     computation = self._execute(built, found[1], recording)
             except WrongProgram:
                 found = built.stage.fault, ()  # type: ignore[assignment]
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError) as error:
+                for slot in recording.calls if isinstance(error, BadIndex) else ():
+                    slot.is_suspect = True
                 # Bad data, such as an index. Eager mode finds the call, and has the user's error.
                 replayed(recording, [recording.calls[i] for i in outputs], self.history)
                 raise

@@ -1,7 +1,7 @@
 """The slow, right path: a recording made again in eager mode, and derivatives taken from that."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -12,9 +12,11 @@ from gradgrad._autodiff.mode import higher_order
 from gradgrad._autodiff.reverse import pull_back
 from gradgrad._autodiff.scope import eagerly, one_call
 from gradgrad._autodiff.substitution import requiring_grad
+from gradgrad._effects.watchers import DispatchWatcher
 from gradgrad._record.recording import Recording, Slot
 from gradgrad._record.snapshots import Snapshot
 from gradgrad._torch.placeholders import clean_slate, plain
+from gradgrad._torch.pytree import map_tensors, tensors_in
 from gradgrad._torch.tracing import has_hooks
 from gradgrad.errors import StaleGraphError
 
@@ -102,7 +104,8 @@ def replayed(
         done[0] = index
         return result
 
-    with replaying():
+    is_suspect = any(slot.is_suspect for slot in recording.calls)
+    with replaying(), DispatchWatcher(_try_on_the_cpu) if is_suspect else nullcontext():
         moving = [s for s in recording.inputs if s.op is None and s.layout.requires_grad]
         with requiring_grad(slot.snapshot.source() for slot in moving):
             for slot in recording.inputs:
@@ -129,6 +132,15 @@ def replayed(
         for pair in stand_ins:
             catch_up(*pair)
     return values
+
+
+def _try_on_the_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise the CPU's error for a bad index, before a GPU's kernel can assert on it."""
+    has_indices = any(x.is_cuda and x.dtype is torch.int64 for x in tensors_in((args, kwargs)))
+    if has_indices and torch.Tag.nondeterministic_seeded not in op.tags:
+        args, kwargs = map_tensors(lambda x: x.to("cpu", copy=True), (args, kwargs))
+        with suppress(NotImplementedError):
+            op(*args, **kwargs)
 
 
 def _located(error: Exception, call: Slot) -> Exception:

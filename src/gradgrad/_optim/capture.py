@@ -36,6 +36,12 @@ class CallRecording(NamedTuple):
     sources: list[Tensor]  # The user's own tensor behind each input, with its history.
 
 
+def backend_of_block() -> str:
+    """The back end that the caller's `compiling()` block asks for."""
+    mode: Any = recording_mode(even_resting=True)
+    return "auto" if mode is None else mode.recorder.host.evaluator.target.backend
+
+
 def outside_blocks() -> AbstractContextManager[Any]:
     """Leave the `compiling()` block that the caller is in, if it is in one."""
     return nullcontext() if recording_mode(even_resting=True) is None else without_innermost_mode()

@@ -85,7 +85,7 @@ def compiled_from(
     residuals: Sequence[Tensor],
     weights: Weights,
     *,
-    native: bool,
+    backend: str | None,
 ) -> Compiled | None:
     """Programs that give the real `residuals`. `None` if the recording cannot stand for them."""
     with without_function_modes():
@@ -95,7 +95,7 @@ def compiled_from(
         if any(each[1:] for each in found) or any(leaves_below(results, parameters)):
             return None
     places = tuple(each[0] if each else None for each in found)
-    programs = programs_for(*captured[:3], places, form, native, twins=registry_version())
+    programs = programs_for(*captured[:3], places, form, backend, twins=registry_version())
     if programs is None:
         return None
     compiled = Compiled(programs, captured.data, places, weights)

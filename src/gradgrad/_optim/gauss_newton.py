@@ -39,15 +39,17 @@ class GaussNewton(SecondOrder):
         """
         self._check_closure(closure)
         # The compiler takes a while to import, and most programs never come here.
-        from gradgrad._optim.capture import outside_blocks
+        from gradgrad._optim.capture import backend_of_block, outside_blocks
         from gradgrad._optim.residuals import Residuals, mean_squares
 
+        backend = backend_of_block()
         with outside_blocks(), torch.inference_mode(False), torch.enable_grad():
             iterations, weights = self._option("max_iter"), self._begin()
             walk, grads = Walk(weights, self._shared), [p.grad for p in weights.parameters]
             ranks.refuse_unequal(walk.accepted, self._method)
             try:
-                loss = self._descend(Residuals(closure, weights, mean_squares), walk, iterations)
+                residuals = Residuals(closure, weights, mean_squares, backend)
+                loss = self._descend(residuals, walk, iterations)
             except BaseException:
                 for p, grad in zip(weights.parameters, grads, strict=True):
                     p.grad = grad

@@ -32,14 +32,14 @@ _KEPT_PROGRAMS = 8
 
 
 class Part:
-    """The part of `graph` that gives `outputs`. It is compiled when it is first called."""
+    """The part of `graph` that gives `outputs`. Any `backend` compiles it at its first call."""
 
-    def __init__(self, graph: Graph, outputs: Sequence[Value], *, compiled: bool) -> None:
-        self.graph, self._compiled = prune(replace(graph, outputs=list(outputs))), compiled
+    def __init__(self, graph: Graph, outputs: Sequence[Value], *, backend: str | None) -> None:
+        self.graph, self._backend = prune(replace(graph, outputs=list(outputs))), backend
 
     @cached_property
     def _program(self) -> Program:
-        return build(self.graph, "auto") if self._compiled else Replay(self.graph)
+        return build(self.graph, self._backend) if self._backend else Replay(self.graph)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with without_function_modes(), torch.no_grad(), without_autocast():
@@ -56,12 +56,12 @@ class Backward:
         gradients: Sequence[Value | None],
         weights: Sequence[Value],
         *,
-        compiled: bool,
+        backend: str | None,
     ) -> None:
-        self.whole = Part(graph, [value for value in gradients if value], compiled=compiled)
+        self.whole = Part(graph, [value for value in gradients if value], backend=backend)
         self._reached = [value is not None for value in gradients]
         self._colourings = list(colourings(graph, residual))
-        self._compiled, pruned = compiled, self.whole.graph
+        self._backend, pruned = backend, self.whole.graph
         varying = {*weights, pruned.inputs[-1]}
         for node in pruned.nodes:
             if not varying.isdisjoint(node.reads()):
@@ -74,7 +74,7 @@ class Backward:
             if value not in varying
             and not (value.dtype.is_floating_point or value.dtype.is_complex)
         ]
-        self._indices = Part(pruned, indices, compiled=False), indices
+        self._indices = Part(pruned, indices, backend=None), indices
         self._known: tuple[Sequence[Tensor], tuple[Shares, Part] | None] | None = None
 
     def spread(self, items: Sequence[Any]) -> list[Any]:
@@ -109,7 +109,7 @@ class Backward:
             shares = Shares(sparsity, masks, self.spread(graph.outputs))
             if self._known and self._known[1] and self._known[1][0].factors == shares.factors:
                 return shares, self._known[1][1]
-            return shares, Part(graph, shares.factors, compiled=self._compiled)
+            return shares, Part(graph, shares.factors, backend=self._backend)
         return None
 
 
@@ -126,7 +126,7 @@ class Programs:
         outputs: Sequence[int],
         places: Sequence[int | None],
         form: Form,
-        compiled: bool,
+        backend: str | None,
     ) -> None:
         self.is_right: bool | None = None  # Unknown until they have been compared with autograd.
         labels = [None] * len(numbers)
@@ -146,7 +146,7 @@ class Programs:
         graph = tracer.tape.graph(inputs, [*map(tracer.value_of, residuals)])
         if first_data_size(graph):
             raise Mixing
-        self.forward = Part(graph, graph.outputs, compiled=compiled)
+        self.forward = Part(graph, graph.outputs, backend=backend)
         self.backwards: list[Backward | None] = []
         for residual, (seed, gradients) in zip(residuals, passes, strict=True):
             reached = [gradient for gradient in gradients if gradient is not None]
@@ -159,7 +159,7 @@ class Programs:
             spread = [None if gradient is None else next(rest) for gradient in gradients]
             moving = [graph.inputs[place] for place in places if place is not None]
             self.backwards.append(
-                Backward(graph, graph.outputs[0], spread, moving, compiled=compiled)
+                Backward(graph, graph.outputs[0], spread, moving, backend=backend)
             )
 
 

@@ -50,8 +50,11 @@ class Residuals:
     behind the losses that it calls `backward()` on.
     """
 
-    def __init__(self, function: Callable[[], Any], weights: Weights, form: Form) -> None:
+    def __init__(
+        self, function: Callable[[], Any], weights: Weights, form: Form, backend: str = "auto"
+    ) -> None:
         self._function, self._weights, self._form = function, weights, form
+        self._backend = backend
         self._first: Any = None
 
     def evaluated(self) -> Reading:
@@ -70,8 +73,8 @@ class Residuals:
             self._first = self._first or captured[:3]
             form = weighted_squares if call.losses else self._form
             # A recording that changes with the weights would be compiled for a single use.
-            native = captured[:3] == self._first
-            compiled = compiled_from(captured, form, residuals, weights, native=native)
+            backend = self._backend if captured[:3] == self._first else None
+            compiled = compiled_from(captured, form, residuals, weights, backend=backend)
         linear = (
             compiled.linearised(weights.read()) if compiled else by_autograd(residuals, weights)
         )

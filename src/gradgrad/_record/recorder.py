@@ -320,10 +320,13 @@ class Recorder:
         return 8 * result.bytes <= table.bytes
 
     def indices_fit(self, slots: Sequence[Slot], outcome: Outcome) -> bool:
-        """Eager mode raises for a bad index at the call, where the user's code may catch it."""
+        """Eager mode raises for a bad index at the call, where the user's code may catch it.
+
+        On a GPU it does not, and to look at the indices would make the host wait for it.
+        """
         for index, low, high in outcome.bounds:
             slot = slots[index]
-            if slot.op is None and slot.layout.numel:
+            if slot.op is None and slot.layout.numel and not slot.snapshot.tensor.is_cuda:
                 if slot.extent is None:
                     with without_function_modes():
                         least, most = torch.aminmax(slot.snapshot.tensor)

@@ -37,6 +37,7 @@ class Slot:
     data: Tensor | None = None  # Its contents, once known. No user's code ever holds this tensor.
     history: Any = None  # Of a computed result that requires grad: where its history is kept.
     inside: Sequence["Slot"] = ()  # Of a derivative: the values that it passes back through.
+    is_suspect = False  # Whether its program has met a bad index on a GPU.
     spent = False  # Whether a backward pass has freed a part of its history.
     where: Location | None = None  # Kept only where an error or a dump may need it.
     place = -1  # On the cursor's trail.

@@ -1,6 +1,6 @@
 """Compiled functions, blocks and optimizers on native kernels, end to end."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -13,7 +13,7 @@ from tests.backend.harness import Compiled
 from tests.devices import mock
 from tests.devices.helpers import assert_steps_as_eager, penalty
 from tests.optim.cases import d, network
-from tests.optim.fits import step
+from tests.optim.fits import OPTIMIZERS, step
 from tests.oracles import tanh_network
 from tests.record import loops
 
@@ -80,6 +80,19 @@ def test_a_step_does_not_wait_for_the_device(cuda, launches):
         compiled(x).item()
 
 
+def test_the_steps_of_a_block_do_not_wait_for_the_device(cuda, launches):
+    model, ((x,), *_) = tanh_network(2, 5, 5, 1, device=cuda), batches(cuda, 70, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    with gg.compiling(backend="native"):
+        for context in [nullcontext] * 5 + [no_waiting] * 2:
+            launches.clear()
+            with context():
+                optimizer.zero_grad()
+                penalty(model, x).backward()
+                optimizer.step()
+        assert launches
+
+
 def test_a_step_is_replayed_from_one_cuda_graph(cuda, launches):
     model, scale = tanh_network(2, 5, 1, device=cuda), torch.tensor(1.0, dtype=torch.float64)
 
@@ -111,13 +124,25 @@ def test_a_lookup_can_be_part_of_the_callers_own_graph(on_the_gpu, launches):
             graph.replay()
 
 
-def test_a_bad_index_raises_from_a_compiled_function(cuda):
-    embedding, index = nn.Embedding(9, 4).to(cuda), torch.randint(9, (50,), device=cuda)
-    compiled = native(lambda index: embedding(index).sin().sum())
-    compiled(index).backward()
-    with pytest.raises(IndexError, match="out of"):
-        compiled(index + 5).backward()
-    torch.testing.assert_close(compiled(index), embedding(index).sin().sum())
+@pytest.mark.parametrize("in_a_block", [False, True])
+def test_a_bad_index_raises_as_on_the_cpu_and_reaches_no_kernel_of_pytorchs(in_a_block, cuda):
+    model = nn.Sequential(nn.Embedding(9, 4), tanh_network(4, 8, 8, 1).float()).to(cuda)
+    index, block = torch.randint(9, (50,), device=cuda), gg.compiling(backend="native")
+
+    def loss(index):
+        vectors = model[0](index)
+        return d(model[1](vectors), vectors).square().sum()
+
+    run, wrong = loss if in_a_block else native(loss), index + 5
+    asserted = mock.is_installed() and mock.backend().assertions_so_far()
+    with (
+        pytest.raises(IndexError, match="out of range in self"),
+        block if in_a_block else nullcontext(),
+    ):
+        for each in [index] * 5 + [wrong]:
+            run(each).backward()
+    assert asserted == (mock.is_installed() and mock.backend().assertions_so_far())
+    torch.testing.assert_close(run(index), loss(index))
 
 
 def test_a_block_with_slices_of_its_points_says_what_it_ran(cuda, launches):
@@ -161,7 +186,7 @@ def test_a_random_loop(seed, way, cuda, monkeypatch, without_inductor):
     torch.testing.assert_close(found, outcome(gg.higher_order()), rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("kind", [gg.optim.LBFGS, gg.optim.Broyden])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizer_in_a_native_block(kind, cuda, launches):
     def trained(device, block):
         torch.manual_seed(0)

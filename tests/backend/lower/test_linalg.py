@@ -8,6 +8,8 @@ import torch
 import gradgrad as gg
 from tests.backend.harness import Compiled
 
+pytestmark = pytest.mark.usefixtures("on_each_target")
+
 aten = torch.ops.aten
 
 

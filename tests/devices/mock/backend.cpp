@@ -21,6 +21,7 @@ using Names = const std::set<std::string>;
 constexpr DeviceIndex kDevices = 2;
 thread_local DeviceIndex selected = 0;
 bool has_float64 = true;
+std::atomic<int> assertions = 0;  // Kernels that failed. On a GPU, that ends all use of it.
 std::atomic<int> waits = 0;  // Calls for which the host would have waited for a device.
 
 Device resolve(DeviceIndex index) {
@@ -244,9 +245,12 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
                 "found '", generator.device().type(), "'");
     slot = generator.get<DeviceGenerator>()->inner;
   }
-  {
+  try {
     impl::ExcludeDispatchKeyGuard plain(autocast_dispatch_keyset | autograd_dispatch_keyset_with_ADInplaceOrView);
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  } catch (const Error&) {
+    assertions++;
+    throw;
   }
   aliases.follow_the_host();
   if (copies_to_host) return;
@@ -261,6 +265,7 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
 extern "C" {
 
 int selected_device() { return selected; }
+int assertions_so_far() { return assertions; }
 int waits_so_far() { return waits; }
 void select_device(int index) { selected = index; }
 void allow_float64(int allowed) { has_float64 = allowed; }

@@ -17,6 +17,7 @@ from gradgrad._backend.gpu.instructions import WIDEST_LOAD, Chain, Job, Uncovere
 from gradgrad._backend.gpu.machine import kernel
 from gradgrad._backend.gpu.machine.code import BAD_INDEX, LARGEST_COUNT
 from gradgrad._backend.gpu.target import GpuTarget
+from gradgrad._backend.program import BadIndex
 from gradgrad._backend.replay import Replay
 from gradgrad._backend.schedule.layout import Schedule, Stage
 from gradgrad._backend.source import Code, Source
@@ -98,7 +99,7 @@ def _check_indices(bad_index: Tensor) -> None:
         # A graph cannot raise. It asserts on the device, as PyTorch's own kernels do.
         torch.ops.aten._assert_async.msg(bad_index == 0, "an index is out of bounds")
     elif entries := bad_index.item():
-        raise IndexError(f"an index is out of bounds for a dimension of size {entries}")
+        raise BadIndex(f"an index is out of bounds for a dimension of size {entries}")
 
 
 def gpu_listing(graph: Graph, schedule: Schedule, target: GpuTarget) -> GpuListing:
