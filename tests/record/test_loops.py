@@ -7,7 +7,7 @@ import gradgrad as gg
 from tests.record.loops import Loop
 
 STEPS = 6
-QUICK = range(10)
+QUICK = {*range(10), 11}  # In 11, a profiler starts inside the compiled loss.
 
 
 def eagerly(seed, steps=STEPS, misses=False):

@@ -94,6 +94,8 @@ _always.add(CheckpointHooks, "__enter__", checkpoints.wrap_enter)
 _always.add(CheckpointHooks, "__exit__", checkpoints.wrap_exit)
 _always.add(*ANOMALY_SWITCH, observers.wrap_anomaly_switch)
 _always.add(torch, "compile", _wrap_compile)
+for _start in STARTS:
+    _always.add(*_start, observers.wrap_start)
 _always.add(nn.Parameter, "__new__", subclasses.needing_real_tensors)
 
 _for_subclasses.add(Tensor, "__new__", subclasses.wrap_constructor)
@@ -108,8 +110,6 @@ _for_loops.add(ADAM, "adam", optimizers.wrap_adam)
 _for_loops.add(threading.Thread, "start", observers.wrap_thread_start)
 _for_loops.add(signals.SIGNALS, "signal", signals.wrap_signal)
 _for_loops.add(signals.SIGNALS, "getsignal", signals.wrap_getsignal)
-for _start in STARTS:
-    _for_loops.add(*_start, observers.wrap_start)
 
 
 @contextmanager
