@@ -49,8 +49,9 @@ def test_points_may_be_carried_from_step_to_step(derivative):
 def test_a_result_prints_as_in_eager_mode(show):
     model, x = network(), points()
     with gg.compiling() as run:
-        text = repr(show(model(x)))
-    assert text == repr(show(model(x))) and "obstacle" not in run.explain()
+        text = repr(y := show(model(x))), f"{y}"
+    y = show(model(x))
+    assert text == (repr(y), f"{y}") and "obstacle" not in run.explain()
 
 
 def test_a_slice_tells_its_true_strides():

@@ -5,9 +5,10 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gradgrad as gg
-from gradgrad._record.snapshots import SMALL_BYTES
+from gradgrad._record.snapshots import SMALL_BYTES, Snapshot
 
 
 def on_a_thread(x):
@@ -108,8 +109,6 @@ def test_a_result_that_is_only_read_through_numpy_stays_compiled():
 
 
 def test_a_table_that_is_only_indexed_is_not_copied(monkeypatch):
-    from gradgrad._record.snapshots import Snapshot
-
     copied, make = [], Snapshot.__init__
     monkeypatch.setattr(Snapshot, "__init__", lambda *a: copied.append(a[1].numel()) or make(*a))
     table, w = torch.nn.Embedding(50_000, 16), torch.ones(16, requires_grad=True)
@@ -118,3 +117,11 @@ def test_a_table_that_is_only_indexed_is_not_copied(monkeypatch):
     with gg.compiling(), torch.no_grad():
         assert (table(torch.arange(4)) @ w).shape == (4,)
     assert w.grad[0] == 4 and max(copied) <= 64
+
+
+def test_weights_that_wait_keep_their_gradient_through_a_large_table():
+    table, w = torch.ones(50_000, 16), torch.ones(1, 2, requires_grad=True)
+    with gg.compiling():
+        rows = torch.tensor([[3, 4]])
+        F.embedding_bag(rows, table, mode="sum", per_sample_weights=w * 2).sum().backward()
+    assert w.grad.tolist() == [[32, 32]]

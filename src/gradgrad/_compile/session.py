@@ -69,7 +69,6 @@ class Session:
                 self._finish(compiles=True)
         finally:
             self.pacer.pause_rest()
-            # The rest is then freed at once, and not by the garbage collector.
             self.recorder.close()
             self.evaluator.last = None
 
@@ -98,6 +97,8 @@ class Session:
         with self._lock:
             try:
                 scope.eager = before + 1
+                if threading.get_ident() != self.recorder.thread:
+                    self.recorder.cursor.is_trusted = False
                 if self.recorder.resting:
                     may_change()
                 if not transforms_active():

@@ -47,13 +47,14 @@ def forget_trails() -> None:
 class Cursor:
     """The slot at each place of the trail has that place, plus `_start`, as its own `place`."""
 
-    __slots__ = ("_start", "at", "carried", "trail")
+    __slots__ = ("_start", "at", "carried", "is_trusted", "trail")
 
     def __init__(self) -> None:
         self._start = 0
         self.at = _tree.root
         self.trail: list[Slot] = []
         self.carried: list[Slot] = []  # The results from before the trail that it reads.
+        self.is_trusted = True  # False once another thread has computed a slot on the trail.
 
     def restart(self) -> None:
         """Call this whenever a slot on the trail is computed, or changes its nature."""
@@ -61,6 +62,7 @@ class Cursor:
             forget_trails()
         self._start += len(self.trail)
         self.at, self.trail, self.carried = _tree.root, [], []
+        self.is_trusted = True
 
     def add(self, slot: Slot) -> None:
         """Go on by the call that `slot` is the result of."""
@@ -93,7 +95,7 @@ class Cursor:
         """
         start, trail = self._start, self.trail
         places = [slot.place - start for slot in about]
-        if places and min(places) < 0:
+        if not self.is_trusted or (places and min(places) < 0):
             return work_out()
         if (known := self.at.answers.get(key := (question, *places))) is not None:
             return [[trail[place] for place in each] for each in known[0]], known[1]

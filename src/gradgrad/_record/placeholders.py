@@ -4,6 +4,7 @@ A placeholder has no attribute of its own, since libraries copy a tensor's `__di
 is found by `id`.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -167,7 +168,7 @@ class Placeholders:
     """Those of one owner. Each new one is held until `collect`, so that its shell can be reused."""
 
     def __init__(self, owner: Owner) -> None:
-        self._owner = weakref.ref(owner)
+        self._owner, self._thread = weakref.ref(owner), threading.get_ident()
         self._new: list[tuple[Tensor, Handle]] = []
         self._held: dict[Handle, None] = {}  # By the user's code, when last collected.
         self._recent: dict[Handle, None] = {}
@@ -186,6 +187,10 @@ class Placeholders:
 
     def collect(self) -> None:
         """Let go of the new placeholders that the user's code has dropped."""
+        if threading.get_ident() != self._thread:  # The owner's may be making one just now.
+            for _, handle in self._new[:]:
+                self.keep(handle)
+            return
         new, self._new = self._new, []
         if len(_spare) > _KEPT_LAYOUTS:
             _spare.clear()
@@ -208,15 +213,17 @@ class Placeholders:
 
     def live(self) -> list[Handle]:
         self.collect()
-        self._held = {handle: None for handle in self._held if handle.owner is not None}
-        self._recent = {handle: None for handle in self._recent if handle.owner is not None}
+        owner = self._owner()
+        for handle in [each for each in [*self._held] if each.owner is not owner]:
+            self._held.pop(handle, None)
+            self._recent.pop(handle, None)
         return [*self._held]
 
     def take_recent(self) -> list[Handle]:
         """The live ones that have got their slot since the last call of this."""
         self.collect()
         recent, self._recent = self._recent, {}
-        return [handle for handle in recent if handle.owner is not None]
+        return [handle for handle in recent if handle.owner is self._owner()]
 
 
 def _is_as_new(tensor: Tensor) -> bool:

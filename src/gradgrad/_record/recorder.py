@@ -9,6 +9,7 @@ decides when noting is not worth while. These hold between any two torch calls:
 - Inside a block, every real tensor has the history that eager mode would have given it.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
@@ -98,6 +99,7 @@ class Recorder:
     def __init__(self, host: Host, caller: CodeType | None) -> None:
         self.host, self.caller, self.notes_all = host, caller, caller is not None
         self.inputs, self.cursor, self.placeholders = Inputs(), Cursor(), Placeholders(self)
+        self.thread = threading.get_ident()
         self.nestings: list[Nesting] = []
         # Views of real tensors on which the user's code has called `requires_grad_`.
         self.leaves: list[tuple[Handle, Memory]] = []
@@ -159,14 +161,18 @@ class Recorder:
 
     def restart(self) -> None:
         """Some slots have been computed, or have changed their nature."""
-        self.cursor.restart()
-        self.is_between, self.last = True, None
+        # Another thread may come while this one is in the middle of a move of the cursor.
+        if threading.get_ident() == self.thread:
+            self.cursor.restart()
+            self.is_between, self.last = True, None
 
     def close(self) -> None:
-        """Let go of all that refers to the user's tensors."""
-        self.placeholders.collect()
+        """Let go of the user's tensors now, and not when the garbage collector next runs."""
         self.restart()
         self.risky = []
+        # What depends on a failed call is still a placeholder, and needs the host for its error.
+        if not self.placeholders.live():
+            del self.host
 
     def let_through(self) -> None:
         """Code that the mode does not see has run, or is about to."""
@@ -306,7 +312,7 @@ class Recorder:
             handles = [HANDLES.get(id(x)) for x in parts.tensors]
             pairs = list(zip(parts.tensors, handles, strict=True))
             layouts: Any = [layout_if_dense(x) if h is None else h.slot.layout for x, h in pairs]
-            if None in layouts:
+            if None in layouts or any(h and h.slot.layout.requires_grad for h in handles):
                 return False
             place = max(range(len(layouts)), key=lambda index: layouts[index].bytes)
             table = layouts[place]

@@ -20,6 +20,7 @@ from gradgrad._record.outcomes import CannotWait, NeedsValues
 from gradgrad._record.placeholders import HANDLES, Memory, Placeholder, read, repoint
 from gradgrad._record.recorder import Recorder
 from gradgrad._record.templates import Constant, Parts
+from gradgrad._torch.interception import function_mode_count
 from gradgrad._torch.placeholders import with_suffix, without_subclasses
 from gradgrad._trace.refusal import Untraceable
 
@@ -50,8 +51,8 @@ def _noted(recorder: Recorder, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @_rule(Tensor.__format__)
 def _format(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if args[0].dim():
-        raise CannotWait(Untraceable("prints a tensor with its history", "Detach it first."))
+    if args[0].dim() and args[1:] == ("",):
+        return _show(recorder, Tensor.__repr__, args[:1], {})
     return read(func, args, kwargs)
 
 
@@ -233,8 +234,9 @@ def _from_numbers(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, An
         return NotImplemented
     items, options = args[0], {name: x for name, x in kwargs.items() if x is not None}
     are_alike = all(id(x) in HANDLES and x.dtype is items[0].dtype and not x.dim() for x in items)
-    # By default, the result is made on the CPU.
-    if not (are_alike and items[0].is_cpu) or args[1:] or not options.keys() <= {"dtype", "device"}:
+    # The result is made on the CPU, unless another mode sets a default device.
+    is_on_cpu = are_alike and items[0].is_cpu and not function_mode_count()
+    if not is_on_cpu or args[1:] or not options.keys() <= {"dtype", "device"}:
         raise NeedsValues
     return _noted(recorder, _numbers_in, items, **options)
 
