@@ -3,9 +3,9 @@
 python -m benchmarks.operators.wavefunctions [ELECTRONS ...]
 
 Each gives the gradient and the Laplacian of log |psi| for a batch of walkers, with no backward
-pass. folx runs under `jit` with its sparsity on, on all walkers at once and in smaller batches, and
-the fastest counts. The answers are compared before anything is timed. folx comes with
-`pip install ".[peers]"`.
+pass. folx runs under `jit` with its sparsity on, on eight walkers at a time, which is quicker than
+all at once; of several `--batches`, the fastest counts. The answers are compared before anything is
+timed. folx comes with `pip install ".[peers]"`.
 """
 
 import argparse
@@ -27,7 +27,6 @@ WIDTH, PAIR_WIDTH, LAYERS, DETERMINANTS, NUCLEI = 64, 16, 3, 4, 2
 WALKERS = {4: 512, 10: 128, 30: 32}
 # folx keeps a Jacobian sparse while each entry depends on at most two electrons.
 _SPARSITY = 6
-_FOLX_BATCHES = (None, 8)
 _CPU_SECONDS = 600
 
 
@@ -133,7 +132,7 @@ def timed(seconds):
 
 
 def row(electrons, options):
-    builders = [by_gradgrad, *(partial(by_folx, batch) for batch in _FOLX_BATCHES)]
+    builders = [by_gradgrad, *(partial(by_folx, batch) for batch in options.batches)]
     with ExitStack() as stack:
         workers = [
             stack.enter_context(Worker(options.threads, _CPU_SECONDS, False)) for _ in builders
@@ -161,6 +160,9 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=0.5, help="length of a turn")
+    parser.add_argument(
+        "--batches", type=int, nargs="+", default=[8], help="walkers at once in folx; 0 is all"
+    )
     options = parser.parse_args()
     if any(count < 2 or count % 2 for count in options.electrons):
         parser.error("each number of electrons must be even, and at least 2")

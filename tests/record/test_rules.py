@@ -7,9 +7,11 @@ import gradgrad as gg
 from tests.compile.helpers import assert_trains_alike, compiled_steps, network, points, slope
 
 UPPER = torch.ones(5, 5).triu(1).bool()
+WEIGHT = torch.ones(2, requires_grad=True)
 HARMLESS = {
     "stride": lambda h: h * h.stride(0) + h.T.stride()[1],
     "tensor of results": lambda h: h * torch.tensor([h.square().mean(), h.sum()]).sum(),
+    "new leaf like a weight": lambda h: h + WEIGHT.new_zeros(5, requires_grad=True),
     "size in a tensor": lambda h: h.reshape(torch.tensor(3), -1, 5).mean(0),
     "mask for each row": lambda h: (h[:, None] * h[..., None]).masked_select(UPPER).cumsum(0),
     "mask of rows": lambda h: h.masked_select(torch.arange(6)[:, None] > 2).cumsum(0),

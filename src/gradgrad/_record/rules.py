@@ -77,8 +77,10 @@ def _history(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -
 @_rule(*spellings("empty_like new_empty new_tensor new rand_like randn_like randint_like"))
 def _needs_only_a_layout(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handle = HANDLES.get(id(args[0])) if args else None
-    if handle is None or len(Parts((args, kwargs)).tensors) > 1:
+    if len(Parts((args, kwargs)).tensors) > 1 or not args:
         raise CannotWait(Untraceable("makes a tensor from another"))
+    if handle is None:
+        return recorder.draw_for_user(lambda: func(*args, **kwargs))
     blank = handle.slot.layout.blank()
     return recorder.draw_for_user(lambda: func(blank, *args[1:], **kwargs))
 

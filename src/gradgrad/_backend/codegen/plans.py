@@ -15,6 +15,8 @@ from gradgrad._ir.sizes import Estimate
 SomePlan = TypeVar("SomePlan")
 SomeTarget = TypeVar("SomeTarget", bound=Target)
 
+_DRIFTS = (0.6, 1, 1.6)
+
 
 def _typical(size: int) -> int:
     """The size for which a plan is tuned."""
@@ -42,10 +44,12 @@ class Plans(Generic[SomePlan, SomeTarget]):
 
     def _tuned_for(self, sizes: tuple[int, ...], target: SomeTarget) -> tuple[int, ...]:
         typical = tuple(map(_typical, sizes))
+        known = [tuned for tuned, its_target in self._plans if its_target == target]
         if len(sizes) <= 1:
-            return typical
+            # A drifting size, such as a neighbour list's, keeps its plan a little past its class.
+            near = [tuple(_typical(int(n * factor)) for n in sizes) for factor in _DRIFTS]
+            return next((tuned for tuned in known if tuned in near), typical)
         # Several sizes that vary together would cross into a new mix of classes for long.
-        known = (tuned for tuned, its_target in self._plans if its_target == target)
         return next((tuned for tuned in known if _is_near(tuned, typical)), typical)
 
     def plan(self, sizes: tuple[int, ...], target: SomeTarget) -> SomePlan:
