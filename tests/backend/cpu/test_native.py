@@ -212,3 +212,29 @@ def test_threads_that_share_the_adding_up_give_the_bits_of_one(count, monkeypatc
         together = Compiled(loss, x).check()()
         monkeypatch.setattr(plan, "openmp", lambda: [0, 0, 0])
         assert all(map(torch.equal, Compiled(loss, x)(), together))
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "dtype"),
+    [(7, 9, 13, torch.float32), (1, 30, 11, torch.float64), (19, 17, 1, torch.float32)],
+)
+def test_each_row_multiplies_matrices_of_its_own(m, k, n, dtype):
+    left, right = (torch.nn.Linear(32, size, dtype=dtype) for size in (m * k, k * n))
+
+    def loss(x):
+        return (left(x).view(-1, m, k) @ right(x).view(-1, k, n)).tanh().sum()
+
+    compiled = Compiled(loss, torch.randn(70, 32, dtype=dtype)).check()
+    kernels = compiled.program.plan(compiled.sizes, torch.get_num_threads()).kernels
+    assert "RowProduct" in {type(each.kernel).__name__ for each in kernels}
+
+
+def test_inputs_that_were_vouched_for_are_checked_again_when_they_change():
+    x = torch.randn(6, 6)
+    program = Compiled(lambda x: x * 2, x, dynamic=False).program
+    others = [x.T, torch._neg_view(x), x[:1].expand(6, 6), x.to_sparse(), x + 1]
+    for other in others:
+        for given in (x, x, x, other, other, other):
+            assert program([given], ())[0].to_dense().equal(2 * given.to_dense())
+    with pytest.raises(ValueError, match="the graph needs"):
+        program([x[:3]], ())

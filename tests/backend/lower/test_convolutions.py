@@ -75,3 +75,11 @@ def test_groups_and_channels_last_go_through_pytorch():
         .check()
         .left_to_pytorch
     )
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_from_one_pixel_and_back_to_one(stride):
+    up, down = nn.ConvTranspose2d(5, 8, (4, 3), stride), nn.Conv2d(8, 2, (4, 3))
+    x = torch.randn(20, 5, 1, 1, dtype=torch.float64, requires_grad=True)
+    model = nn.Sequential(up, nn.Tanh(), down).double()
+    assert not Compiled(penalty(model), x, dynamic=False).check().left_to_pytorch

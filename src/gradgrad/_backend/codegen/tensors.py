@@ -35,12 +35,15 @@ def dense(
         raise UnexpectedInput
     if not (tensor.is_cpu if device is None else tensor.device == device):
         raise UnexpectedInput
-    if order:
-        tensor = tensor.permute(order)
-    # A lazily negated tensor, or one of lazy zeros, does not hold its values.
-    if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
+    tensor = tensor.permute(order) if order else tensor
+    if is_dense(tensor):
         return tensor
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    # A lazily negated tensor, or one of lazy zeros, does not hold its values.
+    return tensor.is_contiguous() and bool(tensor.data_ptr()) and not tensor.is_neg()
 
 
 def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -74,6 +77,8 @@ class Tensors:
     def __init__(self, source: Source, held: dict[Op, Held], device: torch.device) -> None:
         self.source, self.held, self.device = source, held, device
         self.names: dict[Op, Code] = {}
+        # Inputs that need no check in a call whose variable `are_dense` is true.
+        self.vouched: set[Op] = set()
         self._dense: dict[Op, Code] = {}
 
     def name(self, op: Op) -> Code:
@@ -89,6 +94,8 @@ class Tensors:
                 made = source.call(
                     dense, (self.name(op), value.shape, value.dtype, value.order, device), {}
                 )
+                if op in self.vouched:
+                    made = Code(f"{self.name(op)} if are_dense else {made}")
             else:
                 self._dense[op], (_, view, order) = self.name(op), self.held[op]
                 shape = view.shape if view else op.shape

@@ -92,6 +92,13 @@ def _convolve_transposed(
     ):
         raise Unsupported
     rank, ones = len(strides), [1] * len(strides)
+    if [*x.shape[2:]] == ones and not any(paddings) and tuple(shape[2:]) == filters.shape[2:]:
+        # From one pixel, as in a generator's first layer, all windows but one would be padding.
+        pixel = _channels_last(x)
+        total = _correlate(
+            pixel, _packed(filters.permute([*range(2, rank + 2), 1, 0]), rank + 1), 0
+        )
+        return _channels_second(total)
     taps = [ceil_div(size, stride) for size, stride in zip(filters.shape[2:], strides, strict=True)]
     # Padding that cuts a stride leaves outputs to discard. For a stride of 2 there is a way round:
     # the two phases swap, and the second reads one place further on.

@@ -67,7 +67,7 @@ def listing_of(
 
 
 class Plan:
-    """`run(inputs, sizes, table, workspace, scratch, threads)` gives the graph's outputs."""
+    """`run(inputs, sizes, table, workspace, scratch, threads, are_dense)` gives the outputs."""
 
     def __init__(self, listing: Listing, processor: Processor) -> None:
         self.kernels = [*dict.fromkeys(w for w in listing.words if isinstance(w, Specialised))]
@@ -76,7 +76,8 @@ class Plan:
         self._table, self._gaps = array("q", words), listing.gaps
         links: dict[str, Any] = dict(zip(("parallel", "thread", "team"), openmp(), strict=True))
         links |= {"launch": _launcher(processor)} if listing.words else {}
-        self.run = listing.run.function("inputs, sizes, table, workspace, scratch, threads", links)
+        parameters = "inputs, sizes, table, workspace, scratch, threads, are_dense"
+        self.run = listing.run.function(parameters, links)
         self._measure = listing.measure.function("sizes")
 
     def bind(self, sizes: tuple[int, ...]) -> Bound | None:
@@ -107,6 +108,7 @@ class _CpuWriter(PlanWriter):
         self.worker_bytes: list[Size] = []
         buffers = self.place(range(len(schedule.stages)))
         self.shared_bytes = allocate(buffers, CACHE_LINE)  # The first line reports a bad index.
+        self.tensors.vouched = {view.base for view in schedule.lowered.inputs}
         self.write()
 
     def launch(self, stages: Sequence[Stage]) -> None:

@@ -20,6 +20,7 @@ from gradgrad._ir.primitives import Gather, Load, Op, Read, Scatter, whole
 from gradgrad._ir.sizes import canonical, product
 
 _ANY_OFFSET = (1, 1 << 62)  # the stride and bound of an index that is in bytes already
+_WORTH_BLOCKS = 256  # multiply-adds in a row; fewer do not repay compiling a kernel of their own
 _FEW_FEATURES = 4  # fewer are moved one number at a time
 
 
@@ -55,6 +56,16 @@ def _vectors_at_once(loop: steps.Pass, reduces: bool) -> int:
         return 4
     has_series = any(function in SERIES for function, *_ in loop.terms)
     return 3 if len(loop.terms) <= (100 if has_series else 64) else 1
+
+
+def _innermost_of_two_runs(
+    extents: Sequence[Size], operands: Sequence[Operand], counts: Sequence[int]
+) -> tuple[list[Size], list[Operand]]:
+    """Runs of loops (others, m, n, summed), with the last m moved to just before the last n."""
+    m, n = sum(counts[:2]) - 1, sum(counts[:3]) - 1
+    order = [*(i for i in range(n) if i != m), m, *range(n, len(extents))]
+    moved = [o._replace(strides=tuple(o.strides[i] for i in order)) for o in operands]
+    return [extents[i] for i in order], moved
 
 
 class _Assembler:
@@ -144,6 +155,8 @@ class _Assembler:
         ]
         axes = range(len(frame.features))
         kept = len(axes) - loop.reduced
+        if (instruction := self._row_product(loop, operands)) is not None:
+            return instruction
         size = self.at.schedule.estimate
         by_stride = sorted(
             axes[:kept], key=lambda i: -sum(abs(size(o.strides[i])) for o in operands)
@@ -157,6 +170,36 @@ class _Assembler:
         is_tiled = tuple(self.at.is_tiled(read, frame) for read in loop.inputs)
         outputs = tuple((term, combine) for _, term, combine in loop.outputs)
         kernel = Fused(self.tile, lanes * vectors, tuple(loop.terms), is_tiled, outputs, reduced)
+        return Instruction(kernel, extents, operands)
+
+    def _row_product(self, loop: steps.Pass, operands: Sequence[Operand]) -> Instruction | None:
+        """For a loop that only multiplies matrices of each row. Blocks of it reuse their loads."""
+        frame, dtype = loop.frame, loop.terms[-1][1]
+        is_product = (
+            loop.terms == [("input", dtype, 0), ("input", dtype, 1), ("mul", dtype, 0, 1)]
+            and [output[1:] for output in loop.outputs] == [(2, "add")]
+            and all(self.at.is_tiled(read, frame) for read in loop.inputs)
+            and self.tile % self.processor.lanes(dtype.itemsize) == 0
+        )
+        size = self.at.schedule.estimate
+        if not (is_product and loop.reduced) or size(*frame.features) < _WORTH_BLOCKS:
+            return None
+        (a, b, out), axes = operands, range(len(frame.features))
+        kept, summed = axes[: -loop.reduced], axes[-loop.reduced :]
+        ms, ns = ([i for i in kept if x.strides[i] == 0] for x in (b, a))
+        if not (ms or ns) or set(ms) & set(ns):
+            return None
+        if not ns or size(*(frame.features[i] for i in ms)) > size(
+            *(frame.features[i] for i in ns)
+        ):
+            a, b, ms, ns = b, a, ns, ms
+        # A product by a vector has no m, so an axis of length 1 stands for it.
+        extents = [*frame.features, 1]
+        operands = [o._replace(strides=(*o.strides, 0)) for o in (a, b, out)]
+        runs = [i for i in kept if i not in ms + ns], ms or [len(axes)], ns, summed
+        extents, operands, counts = coalesced(extents, operands, *runs)
+        extents, operands = _innermost_of_two_runs(extents, operands, counts)
+        kernel = products.RowProduct(ELEMENTS[dtype], self.tile, counts[3])
         return Instruction(kernel, extents, operands)
 
     def _weight_product(self, op: Op, frame: Frame, reads: list[Read], result: Read) -> Instruction:
@@ -247,10 +290,7 @@ class _Assembler:
         runs = [[i for i in kept if i not in own], [i for i in own if a.strides[i] != 0]]
         runs += [[i for i in own if a.strides[i] == 0], [i for i in features if i not in kept]]
         extents, operands, counts = coalesced(frame.features, [out, a, b], *runs)
-        m, n = sum(counts[:2]) - 1, sum(counts[:3]) - 1
-        order = [*(i for i in range(n) if i != m), m, *range(n, len(extents))]
-        operands = [o._replace(strides=tuple(o.strides[i] for i in order)) for o in operands]
-        return [extents[i] for i in order], operands, counts[3]
+        return *_innermost_of_two_runs(extents, operands, counts), counts[3]
 
     def _transfer(self, tile: Read, array: Read, frame: Frame, action: str) -> Instruction:
         op, rows = tile.base, range(frame.groups, frame.first_feature)

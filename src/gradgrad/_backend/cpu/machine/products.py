@@ -1,4 +1,4 @@
-"""The three matrix products of a tile: by a weight, and two ways to sum over its rows."""
+"""The matrix products of a tile: by a weight, within each row, and two ways to sum over rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,6 +57,52 @@ class WeightProduct(Kernel):
 
         most = _block_height(call.processor.registers, len(offsets))
         call.nest(range(n), call.operands, lambda at: call.blocks(n, most, at, block))
+
+
+@dataclass(frozen=True)
+class RowProduct(Kernel):
+    """`out[m, n] = Σₖ a[m, k] b[k, n]` in every lane, where each row has matrices of its own.
+
+    Operands: a, b, out. Loops: any others, m, n, then the `summed` loops of k.
+    """
+
+    element: str
+    tile: int
+    summed: int
+
+    def emit(self, call: Arguments) -> None:
+        code, size = call.code, call.processor.vector_bytes
+        vector = Type(self.element, call.processor.lanes(Type(self.element).itemsize))
+        n = len(call.extents) - self.summed - 1
+        m = n - 1
+
+        def block(cursors: Sequence[Cursor], height: int, width: int, offset: Int) -> None:
+            a, b, out = (c._replace(pointer=c.pointer.at(offset)) for c in cursors)
+
+            def step(at: Sequence[Cursor], *sums: Reg) -> list[Reg]:
+                lefts = [at[0].moved(m, i).pointer.load(vector) for i in range(height)]
+                before, after = iter(sums), []
+                for j in range(width):
+                    right = at[1].moved(n, j).pointer.load(vector)
+                    after += [left.fma(right, next(before)) for left in lefts]
+                return after
+
+            zeros = [code.constant(0, vector)] * (height * width)
+            sums = iter(call.nest(range(n + 1, len(call.extents)), [a, b], step, zeros))
+            for j in range(width):
+                for i in range(height):
+                    out.moved(m, i).moved(n, j).pointer.store(next(sums))
+
+        def rows(cursors: Sequence[Cursor], height: int) -> None:
+            def vectors(at: Sequence[Cursor], width: int) -> None:
+                code.loop(self.tile // vector.lanes, lambda i: block(at, height, width, i * size))
+
+            call.blocks(
+                n, min(8, _block_height(call.processor.registers, height)), cursors, vectors
+            )
+
+        tallest = 2 if call.processor.registers == 16 else 4
+        call.nest(range(m), call.operands, lambda at: call.blocks(m, tallest, at, rows))
 
 
 @dataclass(frozen=True)
