@@ -163,7 +163,7 @@ FAULTS = {
         _in_model(
             "block = lambda z: self.gain * z.tanh()\n"
             f"z = torch.utils.checkpoint.checkpoint(block, h.detach(), use_reentrant=True){MARK}\n"
-            "return h + z",
+            "return h * (1 + z)",
             "self.gain = torch.nn.Parameter(torch.tensor(0.1))",
         ),
     ),

@@ -187,3 +187,23 @@ def test_a_reentrant_checkpoint_of_data(is_frozen):
     else:
         finding = only_finding(gg.check(loss, points()), "inert_term", "code = ")
         assert "use_reentrant=False" in finding.message
+
+
+@pytest.mark.parametrize("slope", [gg.grad, lambda f: lambda x: d(f(x), x)])
+def test_a_function_without_a_gradient_that_only_the_slope_needs(slope):
+    class Blind(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            return h.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None
+
+    net = mlp()
+
+    def model(x):
+        return net(x) + Blind.apply(net(x))
+
+    report = gg.check(lambda x: slope(model)(x).square().mean(), points())
+    only_finding(report, "wrong_derivative", "Blind.apply")

@@ -330,6 +330,12 @@ class TestRowsCoupled:
         model = mlp(nn.BatchNorm1d(6), nn.Tanh())
         only_finding(gg.check(lambda x: gg.laplacian(model)(x).mean(), points()), "rows_coupled")
 
+        def centred(x):
+            return x[:, 0] * x.mean()
+
+        report = gg.check(lambda x: gg.grad(centred)(x).sum(), points())
+        only_finding(report, "rows_coupled", "x.mean()")
+
 
 class TestNonFinite:
     def test_length_of_a_zero_gradient(self):

@@ -51,17 +51,15 @@ def trials(run: LiveRun, last: InnerDerivative | None) -> Iterator[SampleTrial]:
     samples = list((run.calls.functions.samples or {}).values())
     if not samples:
         return
+    behind = upstream([run.kernels.writer(run.loss)])
+    used = [taken for taken in run.derivatives.taken if behind & {*run.writers(taken.results)}]
     derivatives = [
         (taken, downstream(run.ops, taken.call.by) & upstream(taken.of, passes_change))
-        for taken in (*run.derivatives.taken, *filter(None, [last]))
+        for taken in (*used, *filter(None, [last]))
         if taken.order and not taken.call.in_forward_mode
     ]
-    behind = upstream([run.kernels.writer(run.loss)])
     for sample in samples:
         own = [op for op in run.ops if op.call is sample.call]
-        # A tangent that is lost leaves no way from its call to the loss.
-        if behind.isdisjoint(own) and not sample.primals:
-            continue
         place = wording.finding(run, "wrong_derivative", sample.call)
         needs = [(_places(sample, way), taken.order) for taken, way in derivatives if way & {*own}]
         if needs:

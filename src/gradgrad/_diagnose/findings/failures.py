@@ -93,7 +93,13 @@ def _refusal(run: WatchedRun, error: DerivativeError, here: UserCall) -> Finding
     if isinstance(error, RowsCoupledError | StaleGraphError):
         kind = "rows_coupled" if isinstance(error, RowsCoupledError) else "stale_graph"
     # The error may be raised after the line that it is about has run.
-    here = next((s.call for s in run.ops if str(error).startswith(f"{s.call.location} ")), here)
+    said = str(error)
+    about = (
+        op.call
+        for op in run.ops
+        if said.startswith((f"{op.call.location} ", f"{op.call.location}:"))
+    )
+    here = here if said.startswith(f"{here.location}:") else next(about, here)
     named = (s.call for s in run.ops if s.call.is_custom and s.call.name in str(error))
     return wording.finding(run, kind, next(named, here), str(error))
 

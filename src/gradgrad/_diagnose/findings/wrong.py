@@ -185,7 +185,7 @@ def inner_passes(run: WatchedRun) -> list[int]:
     """
     known: set[type] = set()
     numbers = []
-    if any(op.order and op.call.is_custom for op in run.ops[: run.forward_ops]):
+    if any(op.call.is_custom for op in run.ops[: run.forward_ops]):
         for number, backward in enumerate(run.passes[: run.subject.ends_at][:_MOST_INNER_PASSES]):
             if fresh := _new_functions(backward, known):
                 known |= fresh
