@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import runpy
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from benchmarks.faults.planting import FAULTS, MARK, OF_POINTS
 from benchmarks.loops import LOOPS
+from gradgrad._diagnose.script import check_script
 
 _ROOT = Path(__file__).parents[2]
 # The first starts processes of its own, and the second downloads a model.
@@ -54,12 +56,13 @@ def checked(source):
 
 
 def _check(script, output):
-    """As `python -m gradgrad check`, in a fork that has the imports behind it."""
+    """What the command does, in a fork that has the seconds of importing behind it."""
     os.chdir(script.parent)
+    sys.argv = [str(script)]
     with output.open("w", encoding="utf-8") as sys.stdout:
         sys.stderr, status = sys.stdout, 3
         try:
-            status = import_module("gradgrad.__main__").main(["check", str(script)])
+            status = check_script(lambda: runpy.run_path(str(script), run_name="__main__"))
         except Exception:
             traceback.print_exc()
     os._exit(status)
@@ -90,7 +93,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.programs).difference(sources):
         parser.error(f"there is no program {unknown.pop()!r}")
-    for module in ("gradgrad._diagnose.script", "torch._dynamo", "matplotlib.pyplot", "tqdm"):
+    for module in ("torch._dynamo", "matplotlib.pyplot", "tqdm"):
         with suppress(ImportError):
             import_module(module)
     counts = {fault: Counter() for fault in (None, *FAULTS)}

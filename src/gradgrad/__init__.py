@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from gradgrad._run.launch import is_starting_a_script as _is_starting_a_script
 
-# `run` hands this process to the script, so importing torch here would only cost seconds.
+# A command hands this process to the script, so importing torch here would only cost seconds.
 if _is_starting_a_script():
     _import_module("gradgrad.__main__").main()
 

@@ -1,6 +1,6 @@
 """The command line: `python -m gradgrad run`, `check` and `audit`.
 
-`run` is served before the package has imported torch, so each command imports what it needs.
+A script is started before the package has imported torch, so each command imports its own needs.
 """
 
 import argparse
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from gradgrad._run.launch import launch
-from gradgrad._run.script import run_script
 
 # Each is a keyword of `compiling` and an option of `run`, with what argparse needs to know.
 _BLOCK_OPTIONS: dict[str, dict[str, Any]] = {
@@ -43,18 +42,16 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    command = ["-m"] * options.module + [options.script, *options.arguments]
     given = {name: getattr(options, name) for name in _BLOCK_OPTIONS}
-    launch(command, explains=options.explain, options=given)
+    launch("run", _script_words(options), explains=options.explain, options=given)
 
 
 def _check(options: argparse.Namespace) -> int:
-    from gradgrad._diagnose.script import check_script
+    launch("check", _script_words(options), steps=options.steps)
 
-    return check_script(
-        lambda: run_script(options.script, options.arguments, is_module=options.module),
-        options.steps,
-    )
+
+def _script_words(options: argparse.Namespace) -> list[str]:
+    return ["-m"] * options.module + [options.script, *options.arguments]
 
 
 def _count(text: str) -> int:

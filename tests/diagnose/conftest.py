@@ -57,8 +57,8 @@ def check_both_ways(request, monkeypatch):
             for x in leaves:
                 undo.tensor(x)
                 undo.values(x)
-            examination = ScriptExamination(training(fn, args, kwargs, weights, is_closure))
-        assert examination.error is None
+            with ScriptExamination() as examination:
+                training(fn, args, kwargs, weights, is_closure)()
         again, start = examination.report(), run.subject.location
         assert places(again, start) == places(report, start), f"{again}\n\n{report}"
         return report

@@ -34,9 +34,8 @@ def examined(folder, body, steps=None):
     """The report on the script, its text on one line, and the script's lines."""
     path, source = folder / "train.py", PRELUDE + textwrap.dedent(body)
     path.write_text(source)
-    examination = ScriptExamination(lambda: runpy.run_path(str(path)), steps)
-    if examination.error is not None:
-        raise examination.error
+    with ScriptExamination(steps) as examination:
+        runpy.run_path(str(path))
     report = examination.report()
     return report, " ".join(str(report).replace(f"{folder}/", "").split()), source.splitlines()
 

@@ -4,6 +4,7 @@ import copy
 import math
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ import torch
 from torch import nn
 
 import gradgrad as gg
+from benchmarks.faults.__main__ import programs
 from gradgrad._diagnose.script import check_script
+from gradgrad._diagnose.watch.nearby import Nearby
 from tests.diagnose.cases import (
     Apply,
     SineInNumpy,
@@ -24,6 +27,7 @@ from tests.diagnose.cases import (
     points,
     slope_loss,
 )
+from tests.diagnose.scripts import PRELUDE
 from tests.diagnose.test_check_sound import sound_losses
 
 ROOT = Path(__file__).parents[2]
@@ -196,34 +200,76 @@ def test_a_program_that_trains_nothing_or_fails_for_its_own_reasons(capsys):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
-# Each gets a process of its own, since some libraries change PyTorch's defaults.
-RUNNER = """
-import runpy, sys
-from gradgrad._diagnose.script import check_script
-sys.argv = sys.argv[1:]
-def run():
-    scope = runpy.run_path(sys.argv[0], run_name="__main__")
-    if "make" in scope:
-        scope["make"]()[0](50)
-sys.exit(check_script(run))
-"""
-# The first starts processes of its own, and the second downloads a model.
-NOT_IN_ONE_PROCESS = ("data_parallel", "adversarial_distilbert")
-PROGRAMS = [
-    path
-    for folder in (ROOT / "examples", ROOT.parent / "shared" / "loops")
-    for path in sorted(folder.glob("*.py"))
-    if path.stem not in (*NOT_IN_ONE_PROCESS, "measure")
-]
+def command(folder, source, *words):
+    (folder / "train.py").write_text(source)
+    line = [sys.executable, "-m", "gradgrad", "check", *words]
+    return subprocess.run(line, cwd=folder, capture_output=True, text=True, check=False)
+
+
+def test_the_command(tmp_path):
+    source = textwrap.dedent("""
+        import sys
+        assert "torch" not in sys.modules and sys.argv[1:] == ["--steps", "0"]
+        import torch
+        w = torch.nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([w], 0.1)
+        sys.stdout = None
+        while True:
+            w.square().sum().backward()
+            optimizer.step()
+    """)
+    done = command(tmp_path, source, "--steps", "6", "train.py", "--steps", "0")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "train.py:9" in done.stdout and done.stdout.count("stale_gradient at") == 1
+    assert "and 6 steps" in done.stdout
+
+
+ENDINGS = {
+    "loss.backward()": (0, "gg.check: no findings"),
+    "loss.backward(); raise SystemExit(7)": (7, "gg.check: no findings"),
+    "loss.backward(); {}[0]": (1, "an error that is not about derivatives"),
+    "assert (loss - 9).sqrt().isfinite()": (1, "non_finite at"),
+    "loss.backward(); torch.empty(2**50)": (2, "memory ran out"),
+}
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
-def test_real_programs_are_passed(path, tmp_path):
-    command = [sys.executable, "-c", RUNNER, str(path)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    if "ModuleNotFoundError" in done.stderr and path.parent.name != "examples":
-        pytest.skip(done.stderr.splitlines()[-1])
-    assert done.returncode == 0 and "gg.check: no findings" in done.stdout, (
-        done.stdout + done.stderr
-    )
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_exit_status_of_the_command(ending, tmp_path):
+    source = f"{PRELUDE}loss = slope_loss(net)\n{ending}\n"
+    done, (status, text) = command(tmp_path, source, "train.py"), ENDINGS[ending]
+    assert done.returncode == status and text in done.stdout, done.stdout + done.stderr
+
+
+def test_a_script_without_torch(tmp_path):
+    done = command(tmp_path, "", "train.py")
+    assert done.returncode == 2 and "nothing was examined" in done.stderr
+
+
+@pytest.mark.parametrize("failing", ["_run_wide", "rates"])
+def test_a_script_goes_on_when_the_float64_values_find_no_memory(failing, monkeypatch, capsys):
+    monkeypatch.setattr(Nearby, failing, lambda *_: torch.empty(2**50))
+    status, printed = outcome(training(third_order), capsys)
+    assert status == 0 and printed.startswith("gg.check: memory ran out"), printed
+    assert "was stopped after 4 backward passes" in printed
+
+
+def test_no_operator_is_blamed_when_its_derivative_finds_no_memory(capsys):
+    def loss(f, x):
+        slope = d(f(x), x)
+        slope.register_hook(lambda gradient: gradient.new_empty(2**50))
+        return slope.square().mean()
+
+    status, printed = outcome(training(loss), capsys)
+    assert status == 2 and printed.startswith("gg.check: memory ran out"), printed
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", programs())
+def test_real_programs_are_passed(name):
+    # Each gets a process of its own, since some libraries change PyTorch's defaults.
+    line = [sys.executable, "-m", "benchmarks.faults", name, "--fault", "none", "--show"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=False)
+    if "ModuleNotFoundError" in done.stdout:
+        pytest.skip("needs the `loops` extra")
+    assert "Unchanged: 1 quiet." in done.stdout, done.stdout + done.stderr

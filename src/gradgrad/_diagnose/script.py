@@ -1,9 +1,9 @@
 """`python -m gradgrad check`: watch a program's first steps, and say what is wrong with them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn, Self, TextIO
 
 import torch
 from torch.optim import Optimizer
@@ -33,35 +33,26 @@ _MOST_DERIVATIVES = 8
 _CLEAN, _FINDINGS, _NOTHING_SEEN = 0, 1, 2
 
 
-class _StopProgram(BaseException):
-    """Ends the program. It is no `Exception`, so that the program's own handlers let it pass."""
-
-
 def check_script(program: Callable[[], object], steps: int | None = None) -> int:
-    """Run a program for its first few steps, print what is wrong, and give the exit status.
-
-    An error that has nothing to do with derivatives is raised again, after the report.
-    """
-    examination = ScriptExamination(program, steps)
-    report = examination.report()
-    if examination.error is None or examination.has_examined or not report.ok:
-        print(report, flush=True)
-    if examination.error is not None:
-        raise examination.error
-    if not report.ok:
-        return _FINDINGS
-    return _CLEAN if examination.has_examined and not examination.is_cut_short else _NOTHING_SEEN
+    """The command, for a program that is a function in this process."""
+    with ScriptExamination(steps) as examination:
+        program()
+    return examination.conclude()
 
 
 class ScriptExamination:
-    """Making one runs the program."""
+    """The program runs inside this block, which stops it when it has seen enough.
 
-    def __init__(self, program: Callable[[], object], steps: int | None = None) -> None:
-        # What the program died of, if no finding explains it.
-        self.error: BaseException | None = None
+    An error that a finding explains ends with the block. Any other goes on.
+    """
+
+    def __init__(self, steps: int | None = None) -> None:
+        self._has_other_error = self._is_stopped = False
         # Whether memory ran out for the program itself.
-        self.is_cut_short = False
-        self._run = run = LiveRun(Subject(program, (), {}), [side * FINE.step for side in SIDES])
+        self._is_cut_short = False
+        # A script is no function, so its subject begins with no place and no modules.
+        subject = Subject(lambda: None, (), {})
+        self._run = run = LiveRun(subject, [side * FINE.step for side in SIDES])
         self._examiner, self._non_finite = PassExaminer(), NonFinitePasses()
         self._patience = Patience(run.loop, self._examiner, steps, self._has_findings)
         # Until a loss trains: the latest derivative on each line that may be the program's last.
@@ -70,18 +61,33 @@ class ScriptExamination:
         self._fatal: list[Finding] = []
         self._ending, self._is_finished = "", False
         run.calls.around_pass, run.loop.on_step = self._around_pass, self._before_step
+        self._found, self._exits = self._examiner.losses, ExitStack()
+
+    def __enter__(self) -> Self:
         # With this loaded, `torch.compile` is told to run eagerly, even where it is yet to be used.
         import_module("torch._dynamo")
-        with patched(), run, run.loop.watching(), run.watching():
-            self._watch(program)
-        run.compare(False)
-        examiner = self._examiner
-        self._found = examiner.losses if examiner.losses.losses else examiner.derivatives
-        self._found.try_samples()
+        with ExitStack() as stack:
+            for block in (patched(), self._run, self._run.loop.watching(), self._run.watching()):
+                stack.enter_context(block)
+            self._exits = stack.pop_all()
+        return self
 
-    @property
-    def has_examined(self) -> bool:
-        return bool(self._found.losses)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        with self._exits:
+            self._end(error)
+        self._run.compare(False)
+        if not self._found.losses:
+            self._found = self._examiner.derivatives
+        self._found.try_samples()
+        return not self._has_other_error
+
+    def conclude(self, stream: TextIO | None = None) -> int:
+        """Print the report, and give the exit status."""
+        report = self.report()
+        print(report, file=stream, flush=True)
+        if not report.ok or self._has_other_error:
+            return _FINDINGS
+        return _CLEAN if self._found.losses and not self._is_cut_short else _NOTHING_SEEN
 
     def report(self) -> Report:
         run, found = self._run, self._found
@@ -91,15 +97,15 @@ class ScriptExamination:
         losses = [f"{title} {outcome}" for title, outcome in found.losses.items()]
         notes = [*found.notes, *losses, *notes, *self._patience.notes(), self._ending]
         headline = ""
-        if self.is_cut_short or run.shadows.ran_out_of_memory:
+        if self._is_cut_short or run.shadows.ran_out_of_memory:
             headline = OUT_OF_MEMORY
-        elif not self.has_examined:
+        elif self._has_other_error:
+            headline = "the script was ended by an error that is not about derivatives"
+        elif not found.losses:
             how = "ended" if self._is_finished else "was stopped"
             headline = f"the script {how} without a backward pass, so nothing was examined"
         elif not found.has_derivative:
             headline = "no loss with a derivative in it was reached"
-        elif self.error is not None:
-            headline = "the script was ended by an error that is not about derivatives"
         return Report(findings, list(filter(None, dict.fromkeys(notes))), headline)
 
     def _faults_of_steps(self, *, has_cause: bool) -> list[Finding]:
@@ -113,29 +119,26 @@ class ScriptExamination:
         found = self._examiner.losses.standing() or self._examiner.roles.judge(self._run)[0]
         return bool(found or self._non_finite.standing() or self._faults_of_steps(has_cause=False))
 
-    def _watch(self, program: Callable[[], object]) -> None:
+    def _stop(self) -> NoReturn:
+        """The program's own handlers let this pass, and the interpreter prints nothing for it."""
+        self._is_stopped = True
+        raise SystemExit
+
+    def _end(self, error: BaseException | None) -> None:
         run = self._run
-        error: BaseException | None = None
-        try:
-            program()
-            self._is_finished = True
-        except _StopProgram:
-            pass
-        except KeyboardInterrupt as interrupt:
-            self.error = interrupt
-        except SystemExit as leaving:
-            self._is_finished, error = not leaving.code, leaving if leaving.code else None
-        except Exception as raised:
-            error = raised
         run.kernels.suspended = False
+        self._non_finite.has_ended = not self._is_stopped
         with run.kernels.paused():
             run.loop.fates.settle_all()
-            if error is not None:
+            if isinstance(error, KeyboardInterrupt):
+                self._has_other_error = True
+            elif not (error is None or self._is_stopped or isinstance(error, SystemExit)):
                 self._explain(error)
-            elif self._is_finished:
+            elif not self._is_stopped:
                 # A guard may end the loop in peace.
+                self._is_finished = True
                 self._fatal += looked_at(run, has_died=False)
-            if not (self._patience.passes or self.is_cut_short):
+            if not (self._patience.passes or self._is_cut_short):
                 for backward, derivative in self._derivatives.values():
                     self._examine_derivative(backward, derivative)
         self._derivatives.clear()
@@ -144,10 +147,9 @@ class ScriptExamination:
         run, stack = self._run, stack_of(error)
         where = f" at {stack[-1].location}" if stack else ""
         if is_out_of_memory(error):
-            self.is_cut_short = True
+            self._is_cut_short = True
             self._ending = f"Memory ran out{where}. Pass the script a smaller batch."
             return
-        self._non_finite.has_died = True
         failed = next((d for d in run.derivatives.taken[-1:] if not d.is_done), None)
         roots = failed.outputs if failed and not failed.inputs else []
         is_constant = len(roots) == 1 and roots[0].numel() == 1 and not roots[0].requires_grad
@@ -160,12 +162,12 @@ class ScriptExamination:
         if is_constant or self._fatal or self._non_finite.standing():
             said = str(error).partition("\n")[0]
             self._ending = f"The script died{where}, of {type(error).__name__}: {said}"
-        elif not (isinstance(error, SystemExit) and self._has_findings()):
-            self.error = error
+        else:
+            self._has_other_error = True
 
     def _before_step(self, optimizer: Optimizer, closure: Any) -> bool:
         if self._patience.is_over_at_step():
-            raise _StopProgram
+            self._stop()
         if not isinstance(optimizer, GaussNewton) or closure is None:
             return True
         # It records its closure, and takes the derivatives itself. So that is run once more here.
@@ -219,13 +221,13 @@ class ScriptExamination:
         with run.kernels.paused():
             kind = self._examiner.kind_of(run, backward)
             if self._non_finite.is_certain or self._patience.is_over_at_loss(backward, kind):
-                raise _StopProgram
+                self._stop()
             run.births.passes += 1
             if kind.is_due:
                 try:
                     self._examiner.examine_loss(run, backward, kind)
                 except BackwardFails:
-                    raise _StopProgram from None
+                    self._stop()
         return run
 
     def _before_derivative(self, backward: WatchedPass, derivative: InnerDerivative) -> None:
@@ -233,7 +235,7 @@ class ScriptExamination:
             return
         with self._run.kernels.paused():
             if self._patience.is_over_at_derivative(backward):
-                raise _StopProgram
+                self._stop()
         stack, lines = backward.call.stack, self._derivative_lines
         if self._patience.passes or (stack not in lines and len(lines) >= _MOST_DERIVATIVES):
             return

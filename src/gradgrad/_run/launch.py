@@ -1,7 +1,7 @@
-"""`python -m gradgrad run`: this process becomes the interpreter that runs the script.
+"""`run` and `check`: this process becomes the interpreter that runs the script.
 
 The script is run by Python itself, so nothing about it differs. Its environment puts `startup/` on
-the path, whose `sitecustomize` opens the block when torch is imported. Children inherit that.
+the path, whose `sitecustomize` opens the command's block when torch is imported.
 """
 
 import json
@@ -16,8 +16,9 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def is_starting_a_script() -> bool:
-    """Whether Python is importing the package on its way to `python -m gradgrad run`."""
-    return sys.argv[:2] == ["-m", "run"] and _interpreter_options() is not None
+    """Whether Python is importing the package on its way to a command that takes a script."""
+    is_command = sys.argv[:2] in (["-m", "run"], ["-m", "check"])
+    return is_command and _interpreter_options() is not None
 
 
 def _interpreter_options() -> list[str] | None:
@@ -31,19 +32,21 @@ def _interpreter_options() -> list[str] | None:
     return words if joined == "-" else [*words, joined]
 
 
-def launch(command: Sequence[str], *, explains: bool, options: dict[str, Any]) -> NoReturn:
-    """Run `python COMMAND` inside `compiling(**options)`."""
+def launch(verb: str, command: Sequence[str], **settings: Any) -> NoReturn:
+    """Run `python COMMAND` inside the block of `verb`, which the hook makes from `settings`."""
     if sys.flags.ignore_environment or sys.flags.no_site:
+        instead = "gg.check(loss, x)" if verb == "check" else "with gg.compiling():"
         sys.exit(
-            "gradgrad run reaches the script through PYTHONPATH and sitecustomize, which Python "
-            "skips under -E, -I and -S. Leave that option out, or use `with gg.compiling():`."
+            f"gradgrad {verb} reaches the script through PYTHONPATH and sitecustomize, which "
+            f"Python skips under -E, -I and -S. Leave that option out, or use `{instead}`."
         )
     path = os.environ.get("PYTHONPATH")
     others = [entry for entry in path.split(os.pathsep) if entry != _STARTUP] if path else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
         "GRADGRAD_RUN_PYTHON": f"{sys.hexversion} {sys.prefix}",
-        "GRADGRAD_RUN": json.dumps({"pid": os.getpid(), "explains": explains, "options": options}),
+        "GRADGRAD_RUN": json.dumps({"pid": os.getpid(), **settings}),
+        "GRADGRAD_RUN_VERB": verb,
     }
     arguments = [sys.executable, *(_interpreter_options() or ()), *command]
     if os.name == "nt":  # There, `exec` returns to the shell at once.

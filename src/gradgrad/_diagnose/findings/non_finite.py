@@ -87,7 +87,8 @@ class NonFinitePasses:
     """
 
     def __init__(self) -> None:
-        self.has_died = False
+        # Whether the program has ended by itself, perhaps because of its last pass.
+        self.has_ended = False
         self._outcomes: dict[Stack, list[_PassOutcome]] = defaultdict(list)
 
     def note(
@@ -125,7 +126,7 @@ class NonFinitePasses:
             is_handled = deposit is not None and (deposit.is_scaled or deposit.is_applied)
             has_recovered = any(found.finding is None for found in outcomes)
             is_endless = len(outcomes) > _MOST_OVERFLOWS and not (deposit and deposit.is_applied)
-            if is_endless or not (is_handled or (has_recovered and not self.has_died)):
+            if is_endless or not (is_handled or (has_recovered and not self.has_ended)):
                 harmful.append(last)
         return [found.finding for found in harmful if found.finding][:1]
 

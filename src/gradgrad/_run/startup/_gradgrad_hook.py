@@ -1,4 +1,4 @@
-"""Opens `gg.compiling()` once the process has imported torch, and closes it as the process ends.
+"""Opens the block of `run` or `check` once torch is imported, and closes it as the process ends.
 
 This runs before the script, outside the package. Until torch is imported, it imports next to
 nothing, so that a tool which never uses torch is neither slowed nor changed.
@@ -124,6 +124,40 @@ class _Process:
             os._exit(1)  # Eager mode would have raised this in the script.
 
 
+class _CheckedProcess(_Process):
+    """`check` examines one process, and leaves its children alone."""
+
+    def _open(self, _: object = None) -> int:
+        if self._pid == os.getpid():
+            from importlib import import_module
+
+            examination = import_module("gradgrad._diagnose.script").ScriptExamination
+            self._block = examination(self.setting("steps")).__enter__()
+        return 0
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        uncaught = getattr(sys, "last_value", None)
+        if self._block is None:
+            _say("gg.check: the script did not import torch, so nothing was examined")
+            os._exit(1 if uncaught else 2)
+        try:
+            self._block.__exit__(type(uncaught), uncaught, None)
+            _say(end="")
+            # The script may have closed or replaced its streams.
+            with open(1, "w", closefd=False, errors="replace") as output:
+                status = self._block.conclude(output)
+        except Exception:
+            import traceback
+
+            # Python would show this error, and then exit as if all were well.
+            _say(traceback.format_exc().rstrip())
+            status = 1
+        if status:
+            os._exit(status)
+
+
 def _import_gradgrad() -> Any:
     """`python -m` may have found the package in the current folder, where a script cannot."""
     from importlib import import_module
@@ -136,7 +170,7 @@ def _import_gradgrad() -> Any:
         sys.path = path
 
 
-def _say(text: str) -> None:
+def _say(text: str = "", end: str = "\n") -> None:
     """The script may have closed or replaced its streams."""
     from contextlib import suppress
 
@@ -144,11 +178,14 @@ def _say(text: str) -> None:
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
     with suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="replace"))
+        os.write(2, f"{text}{end}".encode(errors="replace"))
 
 
 def install() -> None:
-    process = _Process(os.environ["GRADGRAD_RUN"])
+    is_check = os.environ["GRADGRAD_RUN_VERB"] == "check"
+    if is_check:
+        del os.environ["GRADGRAD_RUN_PYTHON"]  # Without it, a child installs no hook.
+    process = (_CheckedProcess if is_check else _Process)(os.environ["GRADGRAD_RUN"])
     sys.meta_path.insert(0, _ImportWatcher(process.on_import))
     # Handlers run in reverse order, so the script's own still run inside the block.
     atexit.register(process.close)
