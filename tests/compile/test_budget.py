@@ -70,3 +70,15 @@ def test_a_long_build_waits_until_it_is_missed_and_says_so_on_a_terminal(built, 
     assert re.fullmatch(
         r"gradgrad is compiling the step at .*test_budget.py:\d+ ...\n", terminal.getvalue()
     )
+
+
+def test_structures_that_come_only_twice_soon_stop_being_compiled(built):
+    model = network()
+    with gg.compiling():
+        for number in range(8):
+            for _ in range(2):
+                loss = penalty(model, points())
+                for _ in range(number + 1):
+                    loss = loss.sin()
+                loss.backward()
+    assert len(built) == budget._MOST_IDLE

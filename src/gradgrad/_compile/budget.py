@@ -46,7 +46,8 @@ _KEPT_ACCOUNTS = 1024
 _BUILD, _BUILT_OPERATOR = 2e5, 1.3e3
 # A build is short if its program would repay it within this much of eager mode's time.
 _HORIZON = 2e7
-_ALLOWANCE, _ANNOUNCED = 1.2e7, 2e6
+_ALLOWANCE, _MOST_IDLE = 1.2e7, 6
+_ANNOUNCED = 2e6
 
 
 class Account:
@@ -147,6 +148,8 @@ class Budget:
     def __init__(self) -> None:
         self.accounts: dict[Any, Account] = {}
         self.obstacle: Untraceable | None = None  # The first that the running span has met.
+        # The structures whose programs have hardly been used, and the runs that would end that.
+        self._idle: dict[Usage, int] = {}
         self._unpaid = 0.0  # The builds that neither savings nor time have yet made up for.
 
     def account(self, site: Any) -> Account:
@@ -165,6 +168,8 @@ class Budget:
         cost = _BUILD + _BUILT_OPERATOR * weight * (1 + BACKWARD * trains)
         work = recording.work()
         is_short = cost * work.eager <= _HORIZON * work.saved and self._unpaid + cost <= _ALLOWANCE
+        self._idle = {each: runs for each, runs in self._idle.items() if each.runs < runs}
+        is_short = is_short and len(self._idle) < _MOST_IDLE
         # What a step reads before an obstacle is often computed again for that obstacle.
         is_short = is_short and (trains or self.obstacle is None)
         if usage.runs < (2 if trains else 3) or not (is_short or usage.forgone >= cost / 2):
@@ -172,7 +177,7 @@ class Budget:
         if cost > _ANNOUNCED and getattr(sys.stderr, "isatty", bool)():
             print(f"gradgrad is compiling the step at {user_location()} ...", file=sys.stderr)
         self._unpaid += cost
-        usage.forgone = 0.0
+        usage.forgone, self._idle[usage] = 0.0, usage.runs + _PATIENCE
         return True
 
 
