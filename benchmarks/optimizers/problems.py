@@ -1,4 +1,4 @@
-"""Three equations with exact solutions, in float64 and with nested `autograd.grad`."""
+"""Five equations with exact solutions, in float64 and with nested `autograd.grad`."""
 
 import math
 from collections.abc import Callable
@@ -49,8 +49,7 @@ def poisson(model, solution, wavenumber, interior, boundary):
 
     def residuals():
         x = inner.detach().requires_grad_()
-        gradient = d(model(x), x)
-        laplacian = sum(d(gradient[:, axis], x)[:, axis] for axis in range(dims))
+        laplacian = laplacian_from(d(model(x), x), x)
         return [laplacian + wavenumber**2 * solution(inner), model(outer)[:, 0] - solution(outer)]
 
     return Problem(model, residuals, relative_error(model, probes, solution(probes)[:, None]))
@@ -87,4 +86,55 @@ def burgers():
     return Problem(model, residuals, relative_error(field, grid, exact(grid)[:, 0]))
 
 
-PROBLEMS = {"poisson2": poisson2, "poisson5": poisson5, "burgers": burgers}
+def laplacian_from(gradient, x):
+    return sum(d(gradient[:, axis], x)[:, axis] for axis in range(x.shape[1]))
+
+
+def helmholtz(width=64):
+    """Δu + u = f on [-1, 1]², for a wave with 1 by 4 periods. The field is zero on the walls."""
+    model = network(2, width, width, width, 1)
+    points, probes = (2 * unit_cube(n, 2) - 1 for n in (6_000, 10_000))
+
+    def wave(x):
+        return torch.sin(math.pi * x[:, 0]) * torch.sin(4 * math.pi * x[:, 1])
+
+    def field(x):
+        return (1 - x * x).prod(1) * model(x)[:, 0]
+
+    def residuals():
+        x = points.detach().requires_grad_()
+        u = field(x)
+        return [laplacian_from(d(u, x), x) + u + (17 * math.pi**2 - 1) * wave(points)]
+
+    return Problem(model, residuals, relative_error(field, probes, wave(probes)))
+
+
+def kovasznay(reynolds=40):
+    """Steady flow behind a grid, on [-0.5, 1] × [-0.5, 1.5]. The error is that of the velocity."""
+    model = network(2, 32, 32, 32, 3)
+    inner, outer, probes = (unit_cube(n, 2) for n in (1_500, 400, 10_000))
+    side = unit_cube(len(outer), 1).round()
+    outer.scatter_(1, torch.randint(2, (len(outer), 1)), side)
+    inner, outer, probes = (torch.tensor([1.5, 2]) * x - 0.5 for x in (inner, outer, probes))
+    rate = reynolds / 2 - math.hypot(reynolds / 2, 2 * math.pi)
+
+    def flow(x):
+        wake, phase = torch.exp(rate * x[:, :1]), 2 * math.pi * x[:, 1:]
+        across = rate / (2 * math.pi) * wake * phase.sin()
+        return torch.cat([1 - wake * phase.cos(), across, (1 - wake * wake) / 2], 1)
+
+    def residuals():
+        x = inner.detach().requires_grad_()
+        u, v, p = model(x).unbind(1)
+        slopes, p_slope = [d(u, x), d(v, x)], d(p, x)
+        momentum = [
+            u * s[:, 0] + v * s[:, 1] + p_slope[:, axis] - laplacian_from(s, x) / reynolds
+            for axis, s in enumerate(slopes)
+        ]
+        return [*momentum, slopes[0][:, 0] + slopes[1][:, 1], model(outer) - flow(outer)]
+
+    error = relative_error(lambda x: model(x)[:, :2], probes, flow(probes)[:, :2])
+    return Problem(model, residuals, error)
+
+
+PROBLEMS = {each.__name__: each for each in (poisson2, poisson5, burgers, kovasznay, helmholtz)}

@@ -1,4 +1,4 @@
-"""How soon each optimizer solves three equations. Run `python -m benchmarks.optimizers`.
+"""How soon each optimizer solves five equations. Run `python -m benchmarks.optimizers`.
 
 Time is this process's CPU time on one thread, compiling from an empty cache included, and the
 measuring of errors left out. Its unit is one eager evaluation of the loss and its gradient.
@@ -39,10 +39,15 @@ TARGETS = [
     Target("poisson2", "GaussNewton", 1e-7, 2_500),
     Target("poisson2", "Broyden", 1e-7, 3_000),
     Target("poisson5", "GaussNewton", 1e-6, 300),
-    Target("burgers", "Broyden", 3e-5, 4_000),
+    Target("burgers", "GaussNewton", 3e-6, 1_000),
+    Target("burgers", "Broyden", 1e-4, 4_000),
+    Target("kovasznay", "GaussNewton", 1e-6, 1_000),
+    Target("helmholtz", "GaussNewton", 1e-5, 1_500),
 ]
 OURS = "GaussNewton", "Broyden", "LBFGS"
 METHODS = *OURS, "Adam", "PyTorch's L-BFGS", "SciPy's BFGS"
+# Every method runs on these. On the larger networks, one iteration of SciPy's takes up to a minute.
+COMPARED = "poisson2", "poisson5", "burgers"
 
 
 class Finished(Exception):
@@ -126,7 +131,7 @@ def curve(name, method, seed, goal, seconds):
 
 def unit(name):
     problem, times = PROBLEMS[name](), []
-    for _ in range(60):
+    while len(times) < 60 and sum(times) < 4:
         start = time.process_time()
         problem.loss().backward()
         times.append(time.process_time() - start)
@@ -173,13 +178,13 @@ def alone(function, *args):
 
 
 def plot(curves, path):
-    figure = Figure(figsize=(4.2 * len(curves), 3.8), layout="constrained")
+    figure = Figure(figsize=(3.2 * len(curves), 3.6), layout="constrained")
     panels = figure.subplots(1, len(curves), squeeze=False)[0]
     for axes, (name, methods) in zip(panels, curves.items(), strict=True):
-        for index, method in enumerate(METHODS):
-            seconds, errors = zip(*methods[method][1:], strict=True)
+        for method, points in methods.items():
+            seconds, errors = zip(*points[1:], strict=True)
             style = "-" if method in OURS else "--"
-            axes.loglog(seconds, errors, style, color=f"C{index}", label=method)
+            axes.loglog(seconds, errors, style, color=f"C{METHODS.index(method)}", label=method)
         axes.set(title=name, xlabel="CPU seconds on one thread", xlim=(0.5, None))
         axes.minorticks_off()
         axes.grid(alpha=0.3)
@@ -200,18 +205,19 @@ def main(arguments=None):
     one = {name: alone(unit, name) for name in options.problems}
     share = alone(own_share)
     targets = [target for target in TARGETS if target.problem in one]
+    compared = [name for name in one if name in COMPARED]
     # The longest runs start first.
     jobs = {
         (name, method, seed): (goal, allowed * one[name])
         for name, method, goal, allowed in reversed(targets)
         for seed in range(options.seeds)
     }
-    for name, method in product(one, METHODS):
+    for name, method in product(compared, METHODS):
         jobs.setdefault((name, method, 0), (0, options.seconds))
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = pool.map(lambda job: alone(curve, *job, *jobs[job]), jobs)
         runs = dict(zip(jobs, tqdm(runs, total=len(jobs)), strict=True))
-    curves = {name: {method: runs[name, method, 0] for method in METHODS} for name in one}
+    curves = {name: {m: runs[name, m, 0] for m in METHODS} for name in compared}
     rows = [
         "| problem | unit, ms | optimizer | error | allowed units | median | each seed |",
         "| --- | ---: | --- | ---: | ---: | ---: | --- |",
@@ -220,7 +226,7 @@ def main(arguments=None):
         ends = [runs[name, method, seed] for seed in range(options.seeds)]
         units = [run[-1][0] / one[name] if run[-1][1] <= goal else math.inf for run in ends]
         ordered = sorted(range(options.seeds), key=units.__getitem__)
-        curves[name][method] = ends[ordered[len(ordered) // 2]]
+        curves.setdefault(name, {})[method] = ends[ordered[len(ordered) // 2]]
         each = "; ".join(
             f"{n:,.0f}" if n < math.inf else f"only {run[-1][1]:.0e}"
             for n, run in zip(units, ends, strict=True)

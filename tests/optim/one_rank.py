@@ -10,7 +10,7 @@ from torch import nn
 
 import gradgrad as gg
 
-METHODS = gg.optim.LBFGS, gg.optim.Broyden
+METHODS = gg.optim.LBFGS, gg.optim.Broyden, gg.optim.GaussNewton
 
 
 def trained(make, rows, wrap=lambda model: model):
@@ -28,6 +28,20 @@ def trained(make, rows, wrap=lambda model: model):
     return torch.cat([nn.utils.parameters_to_vector(model.parameters()).detach(), loss[None]])
 
 
+def assert_sketches_add_up(rank):
+    """Too many entries to factor whole, and not as many on each rank. The oracle is `lstsq`."""
+    torch.manual_seed(0)
+    counts = 40_000, 50_000
+    xs = [torch.randn(count, 200, dtype=torch.float64) + i for i, count in enumerate(counts)]
+    ys = [x[:, :1] + torch.randn(len(x), 1, dtype=torch.float64) for x in xs]
+    model = nn.Linear(200, 1, bias=False).double()
+    optimizer = gg.optim.GaussNewton(model.parameters(), max_iter=20)
+    optimizer.step(lambda: model(xs[rank]) - ys[rank])
+    x, y = (torch.cat([part / len(part) ** 0.5 for part in parts]) for parts in (xs, ys))
+    expected = torch.linalg.lstsq(x, y).solution.T
+    torch.testing.assert_close(model.weight.detach(), expected, rtol=0, atol=1e-4)
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     rows = slice(10 * rank, 10 * rank + 10)
@@ -36,8 +50,9 @@ def main(rank, folder):
     x = nn.Parameter(torch.tensor(float(rank)))
     with pytest.raises(RuntimeError, match="different weights"):
         gg.optim.LBFGS([x]).step(x.square)
-    with pytest.raises(RuntimeError, match="one process"):
+    with pytest.raises(RuntimeError, match="different weights"):
         gg.optim.GaussNewton([x]).step(lambda: x - 3)
+    assert_sketches_add_up(rank)
     dist.destroy_process_group()
 
 

@@ -6,7 +6,7 @@ import gradgrad as gg
 from gradgrad._optim.broyden import _Dense
 
 
-def test_each_update_meets_the_secant_equation_and_stays_positive_definite():
+def test_each_update_meets_the_damped_secant_equation_and_stays_positive_definite():
     root = torch.randn(6, 6, dtype=torch.float64)
     hessian, state = root @ root.T + 0.1 * torch.eye(6), {}
     dense, gradient = _Dense(state, torch.float64), torch.randn(6, dtype=torch.float64)
@@ -15,7 +15,8 @@ def test_each_update_meets_the_secant_equation_and_stays_positive_definite():
         move = length * direction
         before, gradient = gradient, gradient + hessian @ move
         direction = dense.update(direction, length, before, gradient)
-        torch.testing.assert_close(state["matrix"] @ (gradient - before), move)
+        damping = 0.1 * (move @ hessian @ move) / (move @ move)
+        torch.testing.assert_close(state["matrix"] @ (hessian @ move + damping * move), move)
         torch.testing.assert_close(direction, -state["matrix"] @ gradient)
         assert torch.linalg.eigvalsh(state["matrix"]).min() > 0
 

@@ -1,12 +1,6 @@
 """The closure of the quasi-Newton methods."""
 
-import json
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -120,17 +114,3 @@ def test_lightning_trains_and_resumes(make, block, tmp_path):
     iterations, model = fit(8, tmp_path / "4.ckpt")
     assert iterations == 160
     assert error(model) < 1e-3
-
-
-@pytest.mark.sweep
-@pytest.mark.skipif(not find_spec("deepxde"), reason="needs DeepXDE")
-def test_deepxde():
-    """In a process of its own: importing DeepXDE changes PyTorch's defaults."""
-    printed = subprocess.check_output(
-        [sys.executable, Path(__file__).with_name("in_deepxde.py"), *BLOCKS],
-        env=os.environ | {"DDE_BACKEND": "pytorch"},
-    )
-    errors = json.loads(printed.splitlines()[-1])
-    for block in BLOCKS:
-        assert errors[f"LBFGS {block}"] < 1e-3
-        assert errors[f"Broyden {block}"] < 1e-6

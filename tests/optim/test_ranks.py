@@ -12,7 +12,7 @@ from tests.stacks.test_distributed import LOOPBACK
 
 @pytest.mark.sweep
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
-def test_two_ranks_move_as_one_process_does_or_refuse(tmp_path):
+def test_two_ranks_move_as_one_process_does(tmp_path):
     with ExitStack() as stack:
         ranks = []
         for rank in "01":

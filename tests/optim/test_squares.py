@@ -102,7 +102,10 @@ def test_the_squares_add_up_to_the_loss(name):
         assert found.dot(found).item() + constant == pytest.approx(loss().item(), rel=1e-12)
 
 
-@pytest.mark.parametrize("name", ["mse_loss", "norms of rows", "filled", "complex conjugate"])
+@pytest.mark.parametrize(
+    "name",
+    ["mse_loss", "norm", "norms of rows", "abs", "filled", "complex abs", "complex conjugate"],
+)
 def test_the_recording_gives_the_loss_and_its_gradient_at_other_weights(name):
     model = network(2, 3, 2)
     weights = Weights(list(model.parameters()))
@@ -145,3 +148,11 @@ def test_any_other_single_number_draws_a_warning():
     model = nn.Linear(2, 2).double()
     with pytest.warns(UserWarning, match="looks like a loss"):
         gg.optim.GaussNewton(model.parameters(), max_iter=1).step(lambda: l1_loss(model(X), X))
+
+
+def test_a_loss_that_rises_outside_its_squares_is_refused():
+    x = nn.Parameter(torch.zeros((), dtype=torch.float64))
+    closure = closure_of(lambda: torch.where(x < 1, (x - 3) ** 2, 100))
+    with pytest.raises(ValueError, match=r"test_squares.py:\d+: the loss rose.*Broyden"):
+        gg.optim.GaussNewton([x]).step(closure)
+    assert (x.item(), x.grad) == (0, None)

@@ -39,7 +39,7 @@ SQUARES: dict[Any, Callable[..., Lazy | None]] = {}
 AT_A_KINK: dict[Any, Callable[..., Tensor | None]] = {}
 """Other ways to compute some roots, for when they may be zero. None keeps PyTorch's."""
 
-_NOTE = "gradgrad uses"
+_NOTE, _ADDED = "gradgrad uses", "gradgrad added"
 # A root is forgotten after this many passes that free a graph, so that it keeps no data alive.
 _LIFE = 3
 
@@ -91,6 +91,11 @@ def is_flat(node: Node) -> bool:
     """Whether `node` is a norm that has only been squared."""
     uses = notes_of(node).get(_NOTE)
     return uses is not None and uses.is_flat
+
+
+def is_added_term(node: Node) -> bool:
+    """Whether `node` makes a term that was added to a square. Its value and slope are zero."""
+    return _ADDED in notes_of(node)
 
 
 def hand_over(old: Tensor, new: Tensor) -> None:
@@ -273,6 +278,8 @@ class _CallOnRoot:
             self._without_tangents_at(roots[0].kink())
         result = self.made()
         missing = missing.to(result.dtype)
+        if missing.grad_fn is not None:
+            notes_of(missing.grad_fn)[_ADDED] = True
         if not self.in_place:
             return result + missing
         del thread.roots[id(result)]

@@ -12,6 +12,11 @@ from gradgrad._optim.memory import capacity
 from gradgrad._optim.quasi_newton import QuasiNewton
 from gradgrad._optim.weights import Weights
 
+# Left alone, the matrix grows without bound in directions where the loss is flat. The weights drift
+# along those, and the network turns sharp enough to meet an equation only at its points. So each
+# update is told of this much more curvature in every direction, as a share of that along the move.
+_DAMPING = 0.1
+
 
 class Broyden(QuasiNewton):
     """A dense quasi-Newton method that rescales its matrix, for up to some thousands of weights.
@@ -60,9 +65,8 @@ class _Dense:
             scale = (direction.norm() / before.norm()).item()
             state["matrix"] = torch.diag(torch.full_like(after, scale))
         matrix, move, change = state["matrix"], length * direction, after - before
-        # The matrix is the cost of an iteration, so it is read once: H y = H after - H before.
-        pushed = torch.mv(matrix, after)
-        image = pushed + direction
+        change.add_(move, alpha=_DAMPING * (move.dot(change) / move.dot(move)).item())
+        pushed, image = torch.mv(matrix, after), torch.mv(matrix, change)
         sy, yhy = torch.dot(move, change).item(), torch.dot(image, change).item()
         sbs = -length * torch.dot(move, before).item()
         if not all(0 < x < math.inf for x in (sy, yhy, sbs)):

@@ -14,7 +14,7 @@ from gradgrad._ir.graph import Graph, Node, Value
 
 aten = torch.ops.aten
 
-_RESHAPES = {aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias}
+RESHAPES = {aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias}
 _DEEPEST = 16
 # Up to this many entries, a backward pass for each costs less than working out their shares.
 FEW_ENTRIES = 4
@@ -51,7 +51,7 @@ def _as_built(value: Value, makers: dict[Value, Node], depth: int) -> Tensor:
             pieces.append(_as_built(piece, makers, depth - 1) + used)
             used = int(pieces[-1].max()) + 1 if pieces[-1].numel() else used
         return node.op(pieces, *node.args[1:], **node.kwargs)
-    if node is not None and family in _RESHAPES:
+    if node is not None and family in RESHAPES:
         return _as_built(node.args[0], makers, depth - 1).reshape([*map(int, value.shape)])
     if node is not None and family is not None and torch.Tag.pointwise in node.op.tags:
         for operand in node.reads():

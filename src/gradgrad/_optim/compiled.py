@@ -34,17 +34,15 @@ class _SharedRows:
         self, matrix: Tensor, deals: Sequence[Sequence[Deal]], seeds: Tensor | None
     ) -> Tensor | None:
         shares, ends = self._shares, self._ends
-        gradient = None if seeds is None else matrix.new_zeros(ends[-1])
+        gradient = matrix.new_zeros(1, ends[-1])
         for group, mask in enumerate(shares.masks):
             found = self._factors([*self._inputs, mask.to(self._factors.graph.inputs[-1].dtype)])
             factors = dict(zip(shares.factors, found, strict=True))
-            for deal in deals[group]:
-                for first, index, block in shares.rows(group, factors, deal):
-                    matrix[first : first + len(block), ends[index] : ends[index + 1]].add_(block)
-            if gradient is not None and seeds is not None:
-                for index, piece in shares.pulled(group, factors, seeds[self.groups[group]]):
-                    gradient[ends[index] : ends[index + 1]] += piece
-        return gradient
+            own = None if seeds is None else seeds[self.groups[group]]
+            for first, index, block in shares.rows(group, factors, deals[group], own):
+                rows = gradient if first is None else matrix[first : first + len(block)]
+                rows[:, ends[index] : ends[index + 1]].add_(block)
+        return gradient[0]
 
 
 class Compiled:

@@ -1,9 +1,9 @@
 """The damped normal equations of a matrix B, factored in the smaller of its two spaces.
 
 Let T be B or its transpose, whichever is tall. Cholesky's method factors TᵀT + λ at the speed of a
-matrix product, but rounding in TᵀT hides a damping λ below 1e-16 of its trace. A smaller damping
-is reached by refining: a rough factor U is divided out of T, and the well-conditioned T U⁻¹ is
-factored in its turn.
+matrix product, but rounding in TᵀT hides a damping λ below 1e-16 of its trace. Nearly all of that
+trace lies in a few directions. So a smaller damping is reached by shrinking those directions first,
+with a symmetric map S, and factoring S (TᵀT + λ) S.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from torch import Tensor
 from gradgrad._optim import ranks
 
 _PANEL = 128
-# In units of rounding in the trace: the damping of the rough factor, and the least that is
-# attempted without one.
-_ROUGH, _LEAST_PLAIN = 16, 0.25
+_LEAST_DAMPING = 2  # In units of rounding in the trace.
+_FIRST_SHRUNK = 64
+_REFINEMENTS = 3
 _PROBES = 8
 
 
@@ -29,112 +29,128 @@ def _gram(tall: Tensor) -> Tensor:
     return lower
 
 
-def _cholesky(lower: Tensor) -> Tensor | None:
-    # The transpose of a row-major matrix is laid out as LAPACK wants it.
-    upper, failed = torch.linalg.cholesky_ex(lower.T, upper=True)
-    return None if ranks.total(bool(failed), lower.device) else upper
+def _noise(rows: int, columns: int, generator: torch.Generator, like: Tensor) -> Tensor:
+    """Of mean 0 and variance 1. Drawn on the CPU, it is the same on every device."""
+    draws = torch.rand(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
+    return draws.to(like).sub_(0.5).mul_(12**0.5)
 
 
-def _over(upper: Tensor | None, vector: Tensor) -> Tensor:
-    """U⁻¹ times a vector."""
-    if upper is None:
-        return vector
-    return torch.linalg.solve_triangular(upper, vector[:, None], upper=True)[:, 0]
+class _Shrinking(NamedTuple):
+    """The map S, which multiplies the orthonormal columns of `directions` by `factors`."""
 
+    directions: Tensor
+    factors: Tensor
 
-def _over_transposed(upper: Tensor | None, vector: Tensor) -> Tensor:
-    if upper is None:
-        return vector
-    return torch.linalg.solve_triangular(upper.T, vector[:, None], upper=False)[:, 0]
+    def __call__(self, x: Tensor) -> Tensor:
+        """S times a vector, or times each row of a matrix."""
+        if not len(self.factors):
+            return x
+        return x + ((x @ self.directions) * (self.factors - 1)) @ self.directions.T
 
 
 class _Basis(NamedTuple):
-    """T = `tall` `rough`, where no `rough` stands for the identity."""
-
-    tall: Tensor
-    rough: Tensor | None
+    shrunk: _Shrinking
+    tall: Tensor  # T S
     gram: Tensor
-    metric: Tensor | None  # The identity, in this basis.
+    least_damping: float
 
 
 class Normal:
     """What the factors for all dampings share."""
 
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix, self.in_rows = matrix, len(matrix) < matrix.shape[1]
-        tall = matrix.T if self.in_rows else matrix
-        self._basis = _Basis(tall, None, _gram(tall), None)
-        self.trace: float = ranks.of_first_rank(self._basis.gram.diagonal().sum()).item()
+    def __init__(self, matrix: Tensor, generator: torch.Generator) -> None:
+        self.matrix, self.in_rows, self.generator = matrix, len(matrix) < matrix.shape[1], generator
+        self._tall = matrix.T if self.in_rows else matrix
+        self._basis: _Basis | None = None
+        self.trace: float = ranks.of_first_rank(matrix.flatten().dot(matrix.flatten())).item()
 
     def factor(self, damping: float) -> "Cholesky | None":
         """`None` if the damping is too small to outweigh rounding."""
-        rounding = torch.finfo(self.matrix.dtype).eps * self.trace
-        found = None
-        if self._basis.rough is not None or damping >= _LEAST_PLAIN * rounding:
-            found = self._factor(damping)
-        if found is None and self._basis.rough is None and self._refine(_ROUGH * rounding):
-            found = self._factor(damping)
-        return found
+        if self._basis is None or damping < self._basis.least_damping:
+            self._basis = None  # Two need not be held at once.
+            self._basis = self._basis_for(damping)
+        directions, factors = self._basis.shrunk
+        damped = torch.addmm(
+            self._basis.gram, directions * (factors.square() - 1), directions.T, alpha=damping
+        )
+        damped.diagonal().add_(damping)
+        # The transpose of a row-major matrix is laid out as LAPACK wants it.
+        upper, failed = torch.linalg.cholesky_ex(damped.T, upper=True)
+        if ranks.total(bool(failed), upper.device):
+            return None
+        return Cholesky(self, self._basis, upper, damping)
 
-    def _factor(self, damping: float) -> "Cholesky | None":
-        basis = self._basis
-        if basis.metric is None:
-            damped = basis.gram.clone()
-            damped.diagonal().add_(damping)
+    def _basis_for(self, damping: float) -> _Basis:
+        """Shrink more and more directions, until rounding in the rest is below the damping."""
+        tall, rounding = self._tall, _LEAST_DAMPING * torch.finfo(self._tall.dtype).eps
+        if damping >= rounding * self.trace:
+            identity = _Shrinking(tall.new_zeros(tall.shape[1], 0), tall.new_zeros(0))
+            return _Basis(identity, tall, _gram(tall), rounding * self.trace)
+        count = _FIRST_SHRUNK
+        while True:
+            count = min(count, tall.shape[1])
+            # Random sums of the rows span about the largest directions, and in about their order.
+            samples = _noise(count, len(tall), self.generator, tall) @ tall
+            directions = torch.linalg.qr(samples.T).Q
+            images = tall @ directions
+            sizes = images.square().sum(0)
+            rest = max(self.trace - sizes.sum().item(), 0) + 10 * rounding * self.trace
+            if damping >= 2 * rounding * rest or count == tall.shape[1]:
+                break
+            count *= 3
+        factors = (rest / count / sizes).clamp(max=1).sqrt()
+        images *= factors - 1
+        if self.in_rows:  # The result keeps the layout of B, in which it is read fastest.
+            tall = torch.addmm(self.matrix, directions, images.T).T
         else:
-            damped = torch.add(basis.gram, basis.metric, alpha=damping)
-        upper = _cholesky(damped)
-        return None if upper is None else Cholesky(self, basis, upper, damping)
-
-    def _refine(self, damping: float) -> bool:
-        if (first := self._factor(damping)) is None:
-            return False
-        rough = first.upper
-        identity = torch.eye(len(rough), dtype=rough.dtype, device=rough.device)
-        inverse = torch.linalg.solve_triangular(rough, identity, upper=True)
-        tall = torch.linalg.solve_triangular(rough, self._basis.tall, upper=True, left=False)
-        self._basis = _Basis(tall, rough, _gram(tall), _gram(inverse))
-        return True
+            tall = torch.addmm(tall, images, directions.T)
+        return _Basis(_Shrinking(directions, factors), tall, _gram(tall), 2 * rounding * rest)
 
 
 class Cholesky:
     """Solves with M = BᵀB + λ."""
 
     def __init__(self, normal: Normal, basis: _Basis, upper: Tensor, damping: float) -> None:
-        self._matrix, self._in_rows = normal.matrix, normal.in_rows
-        self._tall, self._rough, self.upper, self._damping = basis.tall, basis.rough, upper, damping
+        self._normal, self._upper, self._damping = normal, upper, damping
+        self._tall, self._shrunk = basis.tall, basis.shrunk
+
+    def _half(self, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._upper.T, columns, upper=False)
 
     def _inner(self, vector: Tensor) -> Tensor:
-        return _over(self.upper, _over_transposed(self.upper, vector))
+        half = self._half(vector[:, None])
+        return torch.linalg.solve_triangular(self._upper, half, upper=True)[:, 0]
 
     def fit(self, target: Tensor) -> Tensor:
         """The v that minimises |B v - target|² + λ |v|²."""
-        if self._in_rows:
-            return self._tall @ self._inner(_over_transposed(self._rough, target))
-        return _over(self._rough, self._inner(target @ self._tall))
+        if self._normal.in_rows:
+            return self._tall @ self._inner(self._shrunk(target))
+        return self._shrunk(self._inner(target @ self._tall))
 
     def refit(self, move: Tensor, misfit: Tensor) -> Tensor:
         """The v that minimises |misfit + B (v - move)|² + λ |v|²."""
-        if self._in_rows or self._rough is not None:
-            return self.fit(self._matrix @ move - misfit)
-        return move - self._inner(misfit @ self._matrix + self._damping * move)
+        if self._normal.in_rows:
+            return self.fit(self._normal.matrix @ move - misfit)
+        slope = misfit @ self._tall + self._damping * self._shrunk(move)
+        return move - self._shrunk(self._inner(slope))
 
     def solve(self, gradient: Tensor) -> Tensor:
         """M⁻¹ times `gradient`."""
-        if not self._in_rows:
-            return _over(self._rough, self._inner(_over_transposed(self._rough, gradient)))
-        image = _over(self._rough, self._inner(gradient @ self._tall))
-        found = (gradient - image @ self._matrix) / self._damping
-        # That difference cancels, and B magnifies its rounding. But B times the answer is known.
-        return found + self.fit(image - self._matrix @ found)
+        if not self._normal.in_rows:
+            return self._shrunk(self._inner(self._shrunk(gradient)))
+        # For any y, M⁻¹ g is v + fit(y - B v), where v = (g - Bᵀy) / λ. That division magnifies
+        # rounding, so y is first refined toward B M⁻¹ g, for which the second term is zero.
+        matrix, taken = self._normal.matrix, gradient.new_zeros(len(self._upper))
+        for _ in range(_REFINEMENTS):
+            slope = gradient @ self._tall - self._damping * self._shrunk(taken)
+            image = self._shrunk(self._inner(slope))
+            gradient, taken = gradient - image @ matrix, taken + image
+        rest = gradient / self._damping
+        return rest + self.fit(taken - matrix @ rest)
 
-    def rank(self, generator: torch.Generator) -> float:
+    def rank(self) -> float:
         """About how many directions have more curvature than the damping: the trace of BM⁻¹Bᵀ."""
-        size = len(self.upper)
-        signs = torch.randint(2, (size, _PROBES), generator=generator, device="cpu") * 2 - 1
-        probes = signs.to(self.upper)
-        for upper in (self._rough, self.upper):
-            if upper is not None:
-                probes = torch.linalg.solve_triangular(upper.T, probes, upper=False)
-        found = size - self._damping * probes.square().sum() / _PROBES
+        size = len(self._upper)
+        probes = _noise(_PROBES, size, self._normal.generator, self._upper).sign()
+        found = size - self._damping * self._half(self._shrunk(probes).T).square().sum() / _PROBES
         return max(ranks.of_first_rank(found).item(), 0.0)

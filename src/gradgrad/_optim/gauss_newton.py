@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from gradgrad._ir.location import user_location
 from gradgrad._optim import ranks
 from gradgrad._optim.base import SecondOrder
 from gradgrad._optim.marquardt import Walk
+from gradgrad._optim.weights import Weights
 
 if TYPE_CHECKING:
     from gradgrad._optim.residuals import Reading, Residuals
@@ -93,11 +95,27 @@ class GaussNewton(SecondOrder):
         if last is None:
             walk.iterate(iterations, linear, again, lambda point: at(point).residual)
             last = at(walk.accepted)
+        if _rose_unseen(first, last, weights):
+            walk.start_again()
+            raise ValueError(
+                f"{user_location()}: the loss rose while the squares in it fell. A part of it "
+                "changes with the weights but has no gradient, such as a branch of torch.where or "
+                "a detached term. Use gg.optim.Broyden, which compares the loss itself."
+            )
         if self._shared["stall"]:
             # Noise that began in mid-step would otherwise pass for rounding.
             self._last_loss = None
             self._first_loss(lambda: mean_loss(residuals.evaluated()), weights)
         return mean_loss(last)
+
+
+def _rose_unseen(first: "Reading", last: "Reading", weights: Weights) -> bool:
+    """Whether the loss rose by a part that is no square, and was taken for a constant."""
+    rise = ranks.total(last.loss - first.loss, weights.device)
+    squares = ranks.total(last.squares - first.squares, weights.device)
+    size = ranks.total(abs(first.loss) + first.squares, weights.device)
+    # The loss may be computed in single precision, whatever the weights are.
+    return min(rise, rise - squares) > 1e-3 * size
 
 
 def _holds(real: Tensor, replayed: Tensor, walk: Walk) -> bool:

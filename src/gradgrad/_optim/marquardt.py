@@ -24,10 +24,12 @@ from gradgrad._optim.weights import Weights
 _FIRST_DAMPING = 1e-3
 _LEAST_DAMPING = 1e-24
 _DOWN, _UP = 3, 2  # The damping after a move that lowered the loss, and after one that did not.
+# After a move that needed more corrections than this, the damping falls by less.
+_FEW_CORRECTIONS, _MOST_CORRECTIONS = 6, 24
 _MOST_TRIALS = 40
-_MOST_CORRECTIONS = 16
-# Corrections end when this many have each failed to lower the loss by this factor.
-_PATIENCE, _GAIN = 3, 0.98
+# A correction fails unless it lowers the loss by `_GAIN`. Corrections end after `_PATIENCE`
+# failures. A failure counts for more once the move is good enough, and a success makes up for some.
+_GAIN, _PATIENCE, _LATE_FAILURE, _SUCCESS = 0.98, 3, 1.5, 0.5
 
 
 class Walk:
@@ -86,39 +88,41 @@ class Walk:
                 promise = -2 * ranks.of_first_rank(system.gradient.dot(solver.move)).item()
                 if 0 <= promise <= weights.epsilon * loss:
                     break
-                lowest, point = self._lowest(solver, evaluate, len(system.residual))
-                if lowest < loss:
+                losses, point = self._corrected(solver, evaluate, len(system.residual), loss)
+                if (lowest := min(losses)) < loss:
                     self.accepted = point
-                    state.update(damping=damping / _DOWN, rank=solver.rank)
+                    needed = next(count for count, each in enumerate(losses) if each < loss)
+                    down = _DOWN ** min(_FEW_CORRECTIONS / max(needed, 1), 1)
+                    state.update(damping=damping / down, rank=solver.rank)
                     return None
                 outcomes.append((promise, lowest - loss if lowest < math.inf else math.nan))
             damping *= _UP if trial < 4 else 8
         return cause_of_stall(loss, 2 * system.gradient, self.accepted, outcomes, weights.epsilon)
 
-    def _lowest(
-        self, solver: Solver, evaluate: Callable[[Tensor], Tensor], entries: int
-    ) -> tuple[float, Tensor]:
-        """The lowest loss at the end of the move or of its corrections, and the weights there."""
+    def _corrected(
+        self, solver: Solver, evaluate: Callable[[Tensor], Tensor], entries: int, before: float
+    ) -> tuple[list[float], Tensor]:
+        """The loss at the end of the move and of each correction, and the weights at the lowest."""
         start, move = self.accepted, solver.move
-        lowest, best, failures = math.inf, start, 0
+        losses, lowest, best, failures = [], math.inf, start, 0.0
         moves: list[Tensor] = []
         corrections: list[Tensor] = []
         while True:
             point = ranks.of_first_rank((start + move).to(start.dtype))
             residual = evaluate(point)
             loss = self._loss(residual)
-            failures += not loss < _GAIN * lowest
+            losses.append(loss if loss < math.inf else math.inf)
+            if loss < _GAIN * lowest:
+                failures = max(failures - _SUCCESS, 0)
+            else:
+                failures += _LATE_FAILURE if lowest < before else 1
             if loss < lowest:
                 lowest, best = loss, point
             # A mask that depends on the weights may pick another number of entries.
             other = ranks.total(len(residual) != entries, start.device)
-            if (
-                failures == _PATIENCE
-                or len(moves) == _MOST_CORRECTIONS
-                or other
-                or not loss < math.inf
-            ):
-                return lowest, best
+            ended = failures >= _PATIENCE or len(moves) == _MOST_CORRECTIONS
+            if ended or other or not loss < math.inf:
+                return losses, best
             moves.append(solver.corrected(residual, move))
             corrections.append(moves[-1] - move)
             move = _mixed(torch.stack(moves), torch.stack(corrections))

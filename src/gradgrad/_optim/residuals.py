@@ -42,6 +42,10 @@ class Reading(NamedTuple):
     loss: float  # A closure's may differ from the sum of the squares by a constant.
     residual: Tensor
 
+    @property
+    def squares(self) -> float:
+        return self.residual.dot(self.residual).item()
+
 
 class Residuals:
     """The user's function, for as long as nothing but the weights changes.

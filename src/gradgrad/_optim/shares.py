@@ -5,7 +5,7 @@ sum of a few terms, which is a small matrix product. So the factors of all entri
 the Jacobian never is.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._ir.graph import Node, Value, map_values
+from gradgrad._optim.colouring import RESHAPES
 from gradgrad._optim.memory import block_rows
 from gradgrad._optim.sketch import Deal
 from gradgrad._optim.sparsity import Contraction, Sparsity, summed_axes
@@ -20,28 +21,49 @@ from gradgrad._optim.weights import as_real
 
 aten = torch.ops.aten
 
-
-class _Owned(NamedTuple):
-    """Contractions whose terms belong to the same entries of a group."""
-
-    contractions: list[Contraction]
-    terms: Tensor | None  # A row of terms for each entry. None: term i belongs to entry i.
-    present: Tensor | None  # False where a row of `terms` is only filled up.
-    owners: Tensor  # The entry of each term. One that belongs to no entry is zero.
+# Contractions that add up to one value, each with whether it is transposed on the way. A layer's
+# weight has one for each derivative that passes through the layer.
+_Summands = list[tuple[Contraction, bool]]
 
 
-class _Products(NamedTuple):
-    """For each row, the sum of the products `left.mT @ right`.
+class _Ownership(NamedTuple):
+    """Which entry of a group each term of some summands belongs to."""
 
-    The channels of a layer each give one product. Joined, they are multiplied out in one pass.
-    """
+    summands: _Summands
+    owners: Tensor  # The entry of each term. A term that belongs to no entry is zero.
+    terms: Tensor  # A row of terms for each entry.
+    present: Tensor  # False where a row of `terms` is only filled up.
 
-    lefts: list[Tensor]
-    rights: list[Tensor]
 
-    def multiplied(self) -> Tensor:
-        left, right = (torch.cat(x, 1) if x[1:] else x[0] for x in self)
-        return left.mT * right if left.shape[1] == 1 else left.mT @ right
+class _OuterProducts:
+    """A value that is the sum over `i` of the outer product of `left[i]` and `right[i]`."""
+
+    def __init__(self, ownership: _Ownership, factors: Mapping[Value, Tensor]) -> None:
+        pairs = [_operands(each, factors)[:: -1 if t else 1] for each, t in ownership.summands]
+        self._left, self._right = (
+            torch.cat(x) if x[1:] else x[0] for x in zip(*pairs, strict=True)
+        )
+        self._ownership = ownership
+
+    def block_height(self, deal: Deal) -> int:
+        a, b = self._left.shape[1], self._right.shape[1]
+        return block_rows(a * b + (a + b) * deal.places.shape[1] * self._ownership.terms.shape[1])
+
+    def rows(self, deal: Deal) -> Tensor:
+        terms = self._ownership.terms[deal.places].flatten(1)
+        signs = (deal.signs[..., None] * self._ownership.present[deal.places]).flatten(1)
+        left, right = (
+            x.index_select(0, terms.flatten()).unflatten(0, terms.shape)
+            for x in (self._left, self._right)
+        )
+        (left if left.shape[2] < right.shape[2] else right).mul_(signs.to(left.dtype)[..., None])
+        return left.mT * right if terms.shape[1] == 1 else left.mT @ right
+
+    def pulled(self, seeds: Tensor) -> Tensor:
+        scales = seeds[self._ownership.owners, None].to(self._left.dtype)
+        if self._left.shape[1] < self._right.shape[1]:
+            return ((self._left * scales).T @ self._right)[None]
+        return (self._left.T @ (self._right * scales))[None]
 
 
 class Shares:
@@ -53,160 +75,154 @@ class Shares:
     def __init__(
         self, sparsity: Sparsity, masks: Sequence[Tensor], gradients: Sequence[Value | None]
     ) -> None:
-        self.masks, self._tail, self._gradients = masks, sparsity.tail, gradients
+        self.masks, self._gradients = masks, gradients
         self.groups = [mask.flatten().nonzero()[:, 0] for mask in masks]
-        summed = {c.value for c in sparsity.owners} | {v for n in self._tail for v in n.results}
-        read = [*(value for node in self._tail for value in node.reads()), *filter(None, gradients)]
+        sums, self._tail = _folded(sparsity)
+        self._feeds_tail = {value for node in self._tail for value in node.reads()}
+        made = [value for node in self._tail for value in node.results if value]
+        read = dict.fromkeys(
+            [*(v for n in self._tail for v in n.reads()), *filter(None, gradients)]
+        )
+        self._fixed = [value for value in read if value not in sums and value not in made]
         operands = [v for c in sparsity.owners for v, _ in c.operands or [(c.value, 0)]]
-        self._fixed = [value for value in dict.fromkeys(read) if value not in summed]
         self.factors = list(dict.fromkeys([*operands, *self._fixed]))
-        self._owned = [_owned(sparsity, index, group) for index, group in enumerate(self.groups)]
-        self._widest = max((prod(map(int, value.shape)) for value in summed if value), default=1)
+        self._widest = sum(prod(map(int, value.shape)) for value in {*self._feeds_tail, *made})
+        self._ownerships: list[dict[Value, _Ownership]] = [{} for _ in masks]
+        for index, group in enumerate(self.groups):
+            labels = {each: labellings[index] for each, labellings in sparsity.owners.items()}
+            for value in read:
+                if summands := [s for s in sums.get(value, ()) if labels[s[0]].any()]:
+                    joined = torch.cat([labels[each] for each, _ in summands])
+                    self._ownerships[index][value] = _ownership(summands, joined, group)
 
     def rows(
-        self, group: int, factors: Mapping[Value, Tensor], deal: Deal
-    ) -> Iterator[tuple[int, int, Tensor]]:
-        """Blocks to add to a sketch: the first row of each, its parameter, and its contents."""
-        most = max(
-            (1 if o.terms is None else o.terms.shape[1] for o in self._owned[group]), default=1
-        )
-        widths = sum(x.numel() // max(x.shape, default=1) for x in factors.values() if x.numel())
-        height = block_rows(max(self._widest, widths * most * deal.places.shape[1]))
-        for first, places, signs in deal.blocks(height):
-            known: dict[Value, Any] = {}
-            for contractions, table, present, _ in self._owned[group]:
-                terms, scales = places, signs
-                if table is not None and present is not None:
-                    terms = table[places].flatten(1)
-                    scales = (signs[..., None] * present[places]).flatten(1)
-                known |= _sums(contractions, factors, terms, scales)
-            for parameter, block in self._finished(known, factors):
-                yield first, parameter, block
+        self,
+        group: int,
+        factors: Mapping[Value, Tensor],
+        deals: Sequence[Deal],
+        seeds: Tensor | None,
+    ) -> Iterator[tuple[int | None, int, Tensor]]:
+        """Blocks to add to a sketch: the first row of each, its parameter, and its contents.
 
-    def pulled(
-        self, group: int, factors: Mapping[Value, Tensor], seeds: Tensor
-    ) -> Iterator[tuple[int, Tensor]]:
-        """The sum of a group's rows, each times its seed, for each parameter that it reaches."""
-        known: dict[Value, Any] = {}
-        for owned in self._owned[group]:
-            known |= _sums(owned.contractions, factors, None, seeds[owned.owners][None])
-        return ((parameter, block[0]) for parameter, block in self._finished(known, factors))
+        A block with no first row is the sum of the group's rows, each times its seed.
+        """
 
-    def _finished(
-        self, known: dict[Value, Any], factors: Mapping[Value, Tensor]
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Take each row's sums through the rest of the backward pass, which is linear in them."""
-        for node in self._tail:
-            if any(value in known for value in node.reads()):
-                known |= _through(node, known, {value: factors[value] for value in self._fixed})
+        def blocks(
+            height: Callable[[Deal], int], sums: Mapping[Value, _OuterProducts]
+        ) -> Iterator[tuple[int | None, dict[Value, Tensor]]]:
+            if seeds is not None:
+                yield None, {value: each.pulled(seeds) for value, each in sums.items()}
+            for block in (block for deal in deals for block in deal.blocks(height(deal))):
+                yield block.first, {value: each.rows(block) for value, each in sums.items()}
+
+        later = {}
+        for value, ownership in self._ownerships[group].items():
+            products = _OuterProducts(ownership, factors)
+            if value in self._feeds_tail:
+                later[value] = products
+                continue
+            for first, known in blocks(products.block_height, {value: products}):
+                yield from self._by_parameter(first, known)
+
+        def height(deal: Deal) -> int:
+            return min(block_rows(self._widest), *(x.block_height(deal) for x in later.values()))
+
+        fixed = {value: factors[value] for value in self._fixed}
+        for first, known in blocks(height, later) if later else ():
+            known = {value: x.reshape(len(x), *map(int, value.shape)) for value, x in known.items()}
+            for node in self._tail:
+                known |= _for_each_row(node, known, fixed)
+            yield from self._by_parameter(first, known)
+
+    def _by_parameter(
+        self, first: int | None, known: Mapping[Value, Tensor]
+    ) -> Iterator[tuple[int | None, int, Tensor]]:
         for parameter, value in enumerate(self._gradients):
-            if value in known:
-                block = as_real(_dense(known[value]))
-                yield parameter, block.reshape(len(block), -1)
+            if value is not None and value in known:
+                yield first, parameter, as_real(known[value]).reshape(len(known[value]), -1)
 
 
-def _owned(sparsity: Sparsity, index: int, group: Tensor) -> list[_Owned]:
-    found: list[tuple[Tensor, list[Contraction]]] = []
-    for contraction, labellings in sparsity.owners.items():
-        labels = labellings[index]
-        same = (members for other, members in found if torch.equal(other, labels))
-        if (members := next(same, None)) is not None:
-            members.append(contraction)
-        elif labels.any():
-            found.append((labels, [contraction]))
-    return [_tabled(contractions, labels, group) for labels, contractions in found]
+def _folded(sparsity: Sparsity) -> tuple[dict[Value, _Summands], list[Node]]:
+    """The values that are plain sums of contractions, and the nodes that do anything else."""
+    sums: dict[Any, _Summands] = {each.value: [(each, False)] for each in sparsity.owners}
+    rest = []
+    for node in sparsity.tail:
+        reads, result = node.reads(), node.results[0]
+        family, found = getattr(node.op, "overloadpacket", None), None
+        if all(value in sums and result and value.dtype is result.dtype for value in reads):
+            first = sums[reads[0]]
+            is_vector = sum(size != 1 for size in reads[0].shape) < 2
+            if family in RESHAPES or (family is aten.t and is_vector):
+                found = first
+            elif family is aten.t and all(_sides(*s) == _shape(reads[0]) for s in first):
+                found = [(each, not transposed) for each, transposed in first]
+            elif family is aten.add and len(node.args) == len(reads) == 2 and not node.kwargs:
+                both = first + sums[reads[1]]
+                alike = reads[0].shape == reads[1].shape and len({_sides(*s) for s in both}) == 1
+                found = both if alike else None
+        if found is None:
+            rest.append(node)
+        else:
+            sums[result] = found
+    return sums, rest
 
 
-def _tabled(contractions: list[Contraction], labels: Tensor, group: Tensor) -> _Owned:
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(map(int, value.shape))
+
+
+def _sides(contraction: Contraction, transposed: bool) -> tuple[int, int]:
+    """The lengths of the two vectors in each of its outer products."""
+    size = prod(_shape(contraction.value))
+    left = _shape(contraction.value)[0] if len(contraction.operands) == 2 else 1
+    return (size // max(left, 1), left) if transposed else (left, size // max(left, 1))
+
+
+def _operands(contraction: Contraction, factors: Mapping[Value, Tensor]) -> tuple[Tensor, Tensor]:
+    """Two matrices with a row for each term. A plain sum has a column of ones on the left."""
+    value, node, operands = contraction
+    if len(operands) == 2:
+        left, right = (factors[operand].movedim(axis, 0) for operand, axis in operands)
+        return left, right.reshape(len(right), -1)
+    if node is None:
+        right = factors[value][None]
+    else:
+        ((operand, axis),) = operands
+        right = factors[operand].to(value.dtype)
+        if others := [other for other in summed_axes(node) if other != axis]:
+            right = right.sum(others, keepdim=True)
+        right = right.movedim(axis, 0)
+    return right.new_ones(len(right), 1), right.reshape(len(right), -1)
+
+
+def _ownership(summands: _Summands, labels: Tensor, group: Tensor) -> _Ownership:
     """`labels` has the number of each term's entry plus one, or zero."""
-    owners = torch.searchsorted(group, labels.long() - 1)
-    if len(labels) == len(group) and torch.equal(labels.long() - 1, group):
-        return _Owned(contractions, None, None, owners)
-    terms = labels.nonzero()[:, 0]
+    owners, terms = torch.searchsorted(group, labels.long() - 1), labels.nonzero()[:, 0]
     entries, order = owners[terms].sort(stable=True)
     counts = torch.bincount(entries, minlength=len(group))
     present = torch.arange(int(counts.max()), device=group.device) < counts[:, None]
     table = terms.new_zeros(present.shape).masked_scatter_(present, terms[order])
-    return _Owned(contractions, table, present, owners)
+    return _Ownership(summands, owners, table, present)
 
 
-def _sums(
-    contractions: Sequence[Contraction],
-    factors: Mapping[Value, Tensor],
-    terms: Tensor | None,
-    scales: Tensor,
-) -> dict[Value, Any]:
-    """Each contraction with, for each row, only these `terms` times `scales`. `None` is all."""
-    taken: dict[tuple[Value, int, bool], Tensor] = {}
+def _for_each_row(
+    node: Node, known: Mapping[Value, Tensor], fixed: Mapping[Value, Tensor]
+) -> dict[Value, Tensor]:
+    """The results of `node`, which is linear in the sums. A sum that is not `known` is zero."""
+    rows = {value: known[value] for value in node.reads() if value in known}
+    if not rows:
+        return {}
 
-    def take(value: Value, axis: int, scaled: bool) -> Tensor:
-        """The shape is `(rows, terms, *the other axes)`."""
-        if (key := (value, axis, scaled)) not in taken:
-            x = factors[value][None] if axis < 0 else factors[value].movedim(axis, 0)
-            if terms is None:
-                x = x[None]
-            else:
-                x = x.index_select(0, terms.flatten()).unflatten(0, terms.shape)
-            if scaled:
-                x = x * scales.to(x.dtype).view(*scales.shape, *[1] * (x.dim() - 2))
-            taken[key] = x
-        return taken[key]
-
-    found: dict[Value, Any] = {}
-    for value, node, operands in contractions:
-        if node is None:
-            found[value] = take(value, -1, True).sum(1)
-        elif len(operands) == 1:
-            summed = take(*operands[0], True).sum(1).unsqueeze(operands[0][1] + 1)
-            summed = summed.sum([axis + 1 for axis in summed_axes(node)], dtype=value.dtype)
-            found[value] = summed.reshape(-1, *value.shape)
-        elif node.op.overloadpacket is aten.mm:
-            found[value] = _Products([take(*operands[0], True)], [take(*operands[1], False)])
-        else:
-            left, right = take(*operands[0], True), take(*operands[1], False)
-            found[value] = (left * right[..., None]).sum(1)
-    return found
-
-
-def _dense(item: Any) -> Tensor:
-    return item.multiplied() if isinstance(item, _Products) else item
-
-
-def _through(
-    node: Node, known: Mapping[Value, Any], fixed: Mapping[Value, Tensor]
-) -> dict[Value, Any]:
-    """The results of `node` for each row. A sum that is not `known` is zero."""
-    results, given = node.results, [known.get(value) for value in node.reads()]
-    if node.op is aten.t.default and isinstance(only := given[0], _Products):
-        return {results[0]: _Products(only.rights, only.lefts)}  # type: ignore[dict-item]
-    shapes = {value.shape for value in (*node.reads(), *results) if value}
-    dtypes = {value.dtype for value in (*node.reads(), *results) if value}
-    adds = node.op is aten.add.Tensor and len(given) == 2 and not node.kwargs
-    if adds and len(shapes) == len(dtypes) == 1 and fixed.keys().isdisjoint(node.reads()):
-        first, second = given
-        if first is None or second is None:
-            total = second if first is None else first
-        elif isinstance(first, _Products) and isinstance(second, _Products):
-            total = _Products(first.lefts + second.lefts, first.rights + second.rights)
-        else:
-            total = _dense(first) + _dense(second)
-        return {results[0]: total}  # type: ignore[dict-item]
-    rows = {value: _dense(known[value]) for value in node.reads() if value in known}
-    found = zip(results, _mapped(node, rows, fixed), strict=True)
-    return {value: result for value, result in found if value}
-
-
-def _mapped(node: Node, rows: dict[Value, Tensor], fixed: Mapping[Value, Tensor]) -> list[Tensor]:
     def one_row(*tensors: Tensor) -> Any:
         given = {**fixed, **dict(zip(rows, tensors, strict=True))}
 
         def read(value: Value) -> Tensor:
             if value in given:
                 return given[value]
-            zero = torch.zeros((), dtype=value.dtype, device=value.device)
-            return zero.expand([*map(int, value.shape)])
+            return torch.zeros((), dtype=value.dtype, device=value.device).expand(_shape(value))
 
         return node.op(*map_values(read, node.args), **map_values(read, node.kwargs))
 
     result = torch.vmap(one_row)(*rows.values())
-    return list(result) if isinstance(result, list | tuple) else [result]
+    results = result if isinstance(result, list | tuple) else [result]
+    return {value: each for value, each in zip(node.results, results, strict=True) if value}

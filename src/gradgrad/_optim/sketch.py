@@ -14,7 +14,7 @@ from torch import Tensor
 
 # Dealt only once, two entries that alone decide some weights could land in one row, and the
 # sketch would not tell them apart.
-_DEALS = 2
+_COPIES = 2
 
 
 class Deal(NamedTuple):
@@ -49,12 +49,12 @@ class Sketch:
         generator: torch.Generator | None = None,
     ) -> None:
         self.height, self.is_exact, self._groups = height, generator is None, groups
-        self.deals: list[list[Deal]] = [[] for _ in groups]
-        for turn in range(1 if generator is None else _DEALS):
-            first = before + turn * height // _DEALS
-            for group, deals in zip(groups, self.deals, strict=True):
-                deals += _dealt(len(group), first % height, height, generator, group.device)
-                first += len(group)
+        self.deals: list[list[Deal]] = []
+        copies = 1 if generator is None else _COPIES
+        first = before * copies
+        for group in groups:
+            self.deals.append(_dealt(len(group), first % height, height, generator, group.device))
+            first += len(group) * copies
 
     def __call__(self, residual: Tensor) -> Tensor:
         sketched = residual.new_zeros(self.height)
@@ -77,15 +77,16 @@ class Sketch:
 def _dealt(
     count: int, first: int, height: int, generator: torch.Generator | None, device: torch.device
 ) -> list[Deal]:
-    rows, depth = min(count, height), ceil(count / height)
+    total = count if generator is None else count * _COPIES
+    rows, depth = min(total, height), ceil(total / height)
     # Drawn on the CPU, a sketch is the same on every device.
     places = torch.zeros(depth * rows, dtype=torch.int64, device="cpu")
     signs = torch.zeros(depth * rows, dtype=torch.float32, device="cpu")
     if generator is None:
         places[:], signs[:] = torch.arange(count, device="cpu"), 1
     else:
-        places[:count] = torch.randperm(count, generator=generator, device="cpu")
-        signs[:count].bernoulli_(0.5, generator=generator).sub_(0.5).mul_(2 / _DEALS**0.5)
+        places[:total] = torch.randperm(total, generator=generator, device="cpu") % count
+        signs[:total].bernoulli_(0.5, generator=generator).sub_(0.5).mul_(2 / _COPIES**0.5)
     places, signs = (x.view(depth, rows).T.contiguous().to(device) for x in (places, signs))
     last = height - first
     pieces = Deal(first, places[:last], signs[:last]), Deal(0, places[last:], signs[last:])

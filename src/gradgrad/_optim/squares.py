@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from gradgrad._autodiff.roots import is_added_term
 from gradgrad._effects.walk import upstream
 from gradgrad._optim.weights import real_parts
 from gradgrad._torch.interception import without_function_modes
@@ -39,6 +40,7 @@ _LINEAR = _RESHAPES | _kinds(
 )
 # These are linear if one of their two factors is constant.
 _PRODUCTS = _kinds("Mul Dot Vdot Mv Mm Bmm")
+_SCALINGS = _kinds("Mul Div Neg")
 _MEAN = 1  # PyTorch's code for this reduction.
 
 
@@ -115,7 +117,7 @@ class _Coefficients:
             if self._is_linear(node):
                 found = _backward(node, *map(known.get, range(len(results_of(node)))))
                 for edge, coefficient in zip(edges, found, strict=True):
-                    if edge is not None and coefficient is not None:
+                    if edge is not None and coefficient is not None and not is_added_term(edge[0]):
                         self._add(edge, coefficient, term)
                 continue
             if kind not in _SQUARES or (square := _SQUARES[kind](self, node, known[0])) is None:
@@ -134,12 +136,14 @@ class _Coefficients:
             return not any(edges[1:]) and getattr(Saved(node), "rounding_mode", None) is None
         return kind in _LINEAR or _exponent(node) == 1
 
-    def _scaling(self, edge: Edge) -> tuple[Edge, Tensor | int]:
+    def _scaling(self, edge: Edge, kinds: frozenset[str] = _SCALINGS) -> tuple[Edge, Tensor | int]:
         """The edge that this one is a constant multiple of, entry by entry, and that multiple."""
         factor: Tensor | int = 1
-        while _kind(node := edge[0]) in ("Mul", "Div", "Neg") and self._is_linear(node):
+        while _kind(node := edge[0]) in kinds and self._is_linear(node):
             result = results_of(node)[0]
-            if result.dtype.is_complex:
+            if result.dtype.is_complex or (
+                _kind(node) == "MaskedFill" and any(self._edges(node)[1:])
+            ):
                 break
             one = torch.ones(result.shape, dtype=result.dtype, device=result.device)
             pairs = zip(self._edges(node), _backward(node, one), strict=True)
@@ -149,7 +153,8 @@ class _Coefficients:
 
     def _unrooted(self, base: Tensor, coefficient: Tensor, term: Node) -> Iterator[_Square]:
         """The square of a norm stands for its entries. As one residual it would teach little."""
-        edge, factor = self._scaling(get_gradient_edge(base)[:2])
+        # The twin of a complex `abs` masks its zeros.
+        edge, factor = self._scaling(get_gradient_edge(base)[:2], _SCALINGS | {"MaskedFill"})
         node, kind, saved = edge[0], _kind(edge[0]), Saved(edge[0])
         is_norm = kind == "LinalgVectorNorm" and saved.ord == 2
         is_root = kind == "Sqrt" or _exponent(node) == 0.5

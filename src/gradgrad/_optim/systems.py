@@ -44,11 +44,11 @@ class System:
         slow = int(ranks.total(linear.slow_rows, weights.device))
         self._count, own = sum(counts), ranks.own_rank()
         height = _height(self._count, slow, weights, rank)
-        self._generator = torch.Generator().manual_seed(seed * len(counts) + own)
-        drawn = self._generator if height < self._count else None
+        generator = torch.Generator().manual_seed(seed * len(counts) + own)
+        drawn = generator if height < self._count else None
         self._sketch = Sketch(linear.groups, height, sum(counts[:own]), drawn)
         matrix, gradient = map(ranks.summed, linear.sketched(self._sketch))
-        self._normal, self._start = Normal(matrix), self._sketched(linear.residual)
+        self._normal, self._start = Normal(matrix, generator), self._sketched(linear.residual)
         self.residual, self.gradient = linear.residual, gradient
         self.scale, self.is_exact = self._normal.trace, drawn is None
 
@@ -59,7 +59,7 @@ class System:
         """`None` if the damping is too small to outweigh rounding."""
         if (factor := self._normal.factor(damping)) is None:
             return None
-        rank, height = factor.rank(self._generator), self._sketch.height
+        rank, height = factor.rank(), self._sketch.height
         if self.is_exact:
             return Solver(
                 factor.fit(-self._start), lambda r, v: factor.refit(v, self._sketched(r)), rank
