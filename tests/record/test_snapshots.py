@@ -108,6 +108,33 @@ def test_a_result_that_is_only_read_through_numpy_stays_compiled():
     assert "obstacle" not in run.explain() and "ran 0 of" not in run.explain()
 
 
+def test_views_of_results_that_are_read_through_numpy_need_one_program(built):
+    """A calculator splits its results by structure, and drops the whole."""
+    w = torch.ones(3, requires_grad=True)
+    with gg.compiling() as run:
+        for _ in range(6):
+            y = long_enough(w)
+            parts = [*(2 * y).split([1, 2]), *(3 * y).view(1, 3)]
+            found = [part.detach().numpy().tolist() for part in parts]
+            assert found == [[2], [2, 2], [3, 3, 3]]
+            del y, parts
+    assert len(built) == 1 and "ran 4 of" in run.explain()
+
+
+def test_a_write_through_numpy_reaches_the_views_that_still_wait():
+    w = torch.ones(3, requires_grad=True)
+    with gg.compiling():
+        for _ in range(3):
+            w.grad, y = None, 2 * long_enough(w)
+            head, tail = y[:2], y[1:]
+            del y
+            head.detach().numpy()[1] = 5
+            assert tail.tolist() == [5, 2]
+            tail.square().sum().backward()
+            (slope,) = torch.autograd.grad(long_enough(w).sum(), w)
+            assert w.grad.tolist() == (slope * torch.tensor([0, 20, 8])).tolist()
+
+
 def test_a_table_that_is_only_indexed_is_not_copied(monkeypatch):
     copied, make = [], Snapshot.__init__
     monkeypatch.setattr(Snapshot, "__init__", lambda *a: copied.append(a[1].numel()) or make(*a))

@@ -22,6 +22,7 @@ from gradgrad._compile.replays import replayed
 from gradgrad._compile.running import Run
 from gradgrad._compile.stages import WrongProgram
 from gradgrad._record.cursor import Answer
+from gradgrad._record.placeholders import Handle
 from gradgrad._record.recorder import Recorder
 from gradgrad._record.recording import Recording, Slot, by_serial, cut, next_serial, reach
 from gradgrad._record.snapshots import Snapshot
@@ -137,7 +138,8 @@ class Evaluator:
             return
         handles = self.recorder.placeholders.take_recent()
         live = [h.slot for h in handles if h.slot.op is not None and not self.is_given(h.slot)]
-        recording, positions = self.cut(roots, () if self.recorder.nestings else live)
+        bases = [] if trains else self._bases(handles, live)
+        recording, positions = self.cut(roots, () if self.recorder.nestings else live + bases)
         structure, usage = recording.structure, usage_of(recording.structure)
         expected = usage.guess()
         if loss is not None:
@@ -152,7 +154,8 @@ class Evaluator:
                 usage_of(slot.structure).missed(slot.position)
                 slot.op.is_carried |= not slot.layout.requires_grad  # type: ignore[union-attr]
             slot.structure, slot.position = structure, position
-            if slot.layout.numel <= _SMALL or not ends_step or slot.op.is_carried:  # type: ignore[union-attr]
+            is_small = slot.layout.numel <= _SMALL and slot not in bases
+            if is_small or not ends_step or slot.op.is_carried:  # type: ignore[union-attr]
                 wanted.add(position)
         order = tuple(sorted(wanted - {None}))  # type: ignore[type-var]
         slots = [recording.calls[position] for position in order]  # type: ignore[index]
@@ -163,6 +166,13 @@ class Evaluator:
             slot.data = computation.outputs[index]
             slot.history = (computation, index) if slot.layout.requires_grad else None
         self.last = recording, computation
+
+    def _bases(self, handles: Sequence[Handle], live: Sequence[Slot]) -> list[Slot]:
+        """The results that only views still show. `.numpy()` of a view needs all of its base."""
+        roots = [h.memory.root for h in handles if h.path and h.memory]
+        waiting = [s for s in roots if s.op and s.layout.requires_grad and not self.is_given(s)]
+        held = set(live) if waiting else ()
+        return [slot for slot in dict.fromkeys(waiting) if slot not in held]
 
     def cut(self, roots: Sequence[Slot], live: Sequence[Slot]) -> tuple[Recording, dict[Slot, int]]:
         """The recording for `roots`, and the positions of the slots in it that outlast it.

@@ -154,14 +154,14 @@ def _is_lent(memory: Memory) -> bool:
 
 
 def _may_lend(memory: Memory) -> bool:
-    attached = [h for h in memory.handles.values() if h.slot.layout.requires_grad]
+    root = memory.root
     is_plain = memory.source is None and memory.home is None and not memory.is_aliased()
-    is_whole = len(attached) == 1 and not attached[0].path and _is_packed(memory.root)
-    return is_plain and is_whole and not memory.root.spent
+    waits = root.layout.requires_grad and any(map(_needs_history, memory.handles.values()))
+    return is_plain and waits and _is_packed(root)
 
 
 def _lend(evaluator: Evaluator, memory: Memory) -> None:
-    """The views with no history turn real. The result goes on waiting, until they are written."""
+    """The views with no history turn real. The others go on waiting, until those are written."""
     root = memory.root
     if memory.real is None:
         evaluator.compute([root] if root.data is None else [])
@@ -169,7 +169,7 @@ def _lend(evaluator: Evaluator, memory: Memory) -> None:
             root.snapshot = Snapshot(real := root.data.clone(), layout_of(real))  # type: ignore[union-attr]
         memory.real = root
         evaluator.recorder.note_lent(root)
-    for handle in [h for h in memory.handles.values() if h.path]:
+    for handle in [h for h in memory.handles.values() if not h.slot.layout.requires_grad]:
         with without_function_modes(), torch.inference_mode(False):
             expose(handle, shown(root.snapshot.tensor, handle.path).detach())
 
