@@ -3,6 +3,8 @@
 import io
 import re
 
+import torch
+
 import gradgrad as gg
 from gradgrad._compile import budget
 from gradgrad._compile.budget import Account
@@ -82,3 +84,17 @@ def test_structures_that_come_only_twice_soon_stop_being_compiled(built):
                     loss = loss.sin()
                 loss.backward()
     assert len(built) == budget._MOST_IDLE
+
+
+def test_a_solvers_many_small_reads_do_not_end_the_compiling_of_its_steps(built):
+    model = network(outputs=2)
+    with gg.compiling() as run:
+        for _ in range(3):
+            y = points()
+            for _ in range(12):
+                y = y + 0.1 * model(model(model(model(y)))).sin()
+                error = y.square().mean().item()
+                with torch.no_grad():
+                    assert (y[0, 0] * error).isfinite()
+            y.sum().backward()
+    assert "noting their calls had cost more" not in run.explain()

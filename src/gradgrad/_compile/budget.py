@@ -38,6 +38,7 @@ RUN, REPLAY, WAKING = 40.0, 150.0, 40.0
 BACKWARD = 2
 
 _PATIENCE = 8  # Steps in a row that lose.
+_WARMING = 2  # The first steps lose in any case, on probes and on waiting for a repeat.
 _DEBT, _OVERDRAFT, _MOST_CREDIT = 1e6, 2e6, 2e6
 _REST_PER_DEBT, _EAGER_CALL = 30, 8.0
 _LONGEST_REST = 1 << 24
@@ -76,7 +77,8 @@ class Account:
         # Noting has its price, so a program that is still far off is waited for at rest.
         if gain + sum(promises.values()) <= 0 or self._waits >= _PATIENCE:
             self._losses += 1
-            if self.balance < (0 if self._losses >= _PATIENCE else -_DEBT):
+            limit = 0 if self._losses >= _PATIENCE else -_DEBT
+            if self.balance < limit and self._losses > _WARMING:
                 self._start_rest()
                 for usage, promise in promises.items():
                     usage.forgone += promise * self.rest / self._calls

@@ -28,7 +28,8 @@ class _Span:
 
     def __init__(self, account: Account, noted: int) -> None:
         self.account, self.noted = account, noted
-        self.gain, self.steps, self.has_noted = 0.0, 0, False
+        self.gain, self.steps = 0.0, 0
+        self.has_noted = self.has_history = False
         self.promises: dict[Usage, float] = {}
 
 
@@ -50,8 +51,9 @@ class Pacer:
         if self._span.account.rest:
             return self._rest(self._span.account)
         account = budget.accounts.get(site)
-        # With gradients on, nothing would end the rest of one part of a span before the next part.
-        may_rest = not (self._span.account.trains and torch.is_grad_enabled())
+        # Once gradients are on, the parts of a span build on each other, and rest only as a whole.
+        self._span.has_history |= torch.is_grad_enabled()
+        may_rest = not self._span.has_history
         is_gaining = account is not None and account.is_gaining()
         if may_rest and self._resting and self._resting.rest and not is_gaining:
             return self._rest(self._resting)
