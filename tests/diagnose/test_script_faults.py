@@ -419,6 +419,11 @@ def residuals():
     return gg.grad(net)(x)[:, :1] - x[:, 0].detach()  # broadcast
 optimizer.step(residuals)
 
+## a coefficient that Gauss-Newton is not given
+x, rate = points(), nn.Parameter(torch.tensor(1.0))
+optimizer = gg.optim.GaussNewton(net.parameters())  # untrained_weight
+optimizer.step(lambda: gg.grad(net)(x) - rate * x)
+
 ## in a closure of Gauss-Newton
 x, optimizer = points(), gg.optim.GaussNewton(net.parameters(), max_iter=1)
 def closure():

@@ -291,6 +291,16 @@ def test_a_script_that_ends_in_a_derivative(keeps_graph, tmp_path):
     assert "The derivative at train.py:21 is of order 2. The gradient of 16 weights" in text
 
 
+def test_gauss_newton_takes_its_steps_if_they_are_asked_for(tmp_path):
+    script = """
+        x, optimizer = points(), gg.optim.GaussNewton(net.parameters(), max_iter=1)
+        for _ in range(99):
+            optimizer.step(lambda: gg.grad(net)(x) - x.detach())
+    """
+    text = assert_as_marked(tmp_path, script, steps=2)
+    assert "agrees with float64" in text and "and 2 steps" in text
+
+
 def test_a_weight_that_is_taken_for_a_constant_gets_a_note(tmp_path):
     text = assert_as_marked(tmp_path, HABITS["a teacher that nothing declares constant"])
     assert "Nothing updates `other`" in text

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn, Self, TextIO
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradgrad._autodiff.patches import patched
-from gradgrad._diagnose.differences import is_inexact
 from gradgrad._diagnose.findings.failures import explained
 from gradgrad._diagnose.findings.non_finite import NonFinitePasses, looked_at
 from gradgrad._diagnose.findings.steps import lost_gradients, stale_gradients
@@ -29,6 +30,8 @@ from gradgrad._torch.pytree import tensors_in
 
 # A loop over the entries of a Jacobian takes many derivatives, and the first stand for the rest.
 _MOST_DERIVATIVES = 8
+# One more than the rounds after which a sound program is stopped.
+_REHEARSALS = 5
 
 _CLEAN, _FINDINGS, _NOTHING_SEEN = 0, 1, 2
 
@@ -170,22 +173,26 @@ class ScriptExamination:
             self._stop()
         if not isinstance(optimizer, GaussNewton) or closure is None:
             return True
-        # It records its closure, and takes the derivatives itself. So that is run once more here.
-        run, passes = self._run, self._patience.passes
+        # It takes the derivatives itself, and very slowly where it is watched. So its closure is
+        # run here, and before the first step often enough that the step is seldom needed.
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         with Undo() as undo, torch.enable_grad():
             for weight in weights:
                 undo.tensor(weight)
-                weight.grad = None
-            residuals = filter(is_inexact, tensors_in(closure()))
-            terms = [(y * y.conj()).real.mean() for y in residuals if y.requires_grad]
-            if terms and passes == self._patience.passes:
-                call, loss = run.places.call("step"), sum(terms[1:], terms[0])
-                self._before_loss(WatchedPass(call, [loss], [None], trains=True))
-            with run.kernels.paused():
-                run.loop.fates.apply(weights, run.loop.rounds)
-        self._run.compare(self._patience.compares)
+            for _ in range(1 if self._run.loop.hold(optimizer).steps else _REHEARSALS):
+                self._run.loop.evaluate(partial(self._as_closure, closure, weights))
         return False
+
+    def _as_closure(self, closure: Callable[[], Any], weights: list[Tensor]) -> None:
+        """`closure` may call `backward()` itself, or return residuals."""
+        passes = self._patience.passes
+        for weight in weights:
+            weight.grad = None
+        residuals = [y for y in tensors_in(closure()) if y.requires_grad]
+        if residuals and passes == self._patience.passes:
+            terms = [(y * y.conj()).real.mean() for y in residuals]
+            # The points may have a history from before the step, which the next call needs too.
+            sum(terms[1:], terms[0]).backward(retain_graph=True)
 
     @contextmanager
     def _around_pass(self, backward: WatchedPass, derivative: InnerDerivative) -> Iterator[None]:

@@ -5,6 +5,7 @@ A *round* is a step of an optimizer, an evaluation of its closure, or an update 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -188,14 +189,17 @@ class TrainingLoop:
             return None
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return self._evaluate(step, closure, args, kwargs)
+            return self.evaluate(partial(closure, *args, **kwargs))
 
         return (
             tuple(watched if x is closure else x for x in args),
             {key: watched if x is closure else x for key, x in kwargs.items()},
         )
 
-    def _evaluate(self, step: _OpenStep, closure: Any, args: Any, kwargs: Any) -> Any:
+    def evaluate(self, closure: Callable[[], Any]) -> Any:
+        """Call the closure of the step that is being taken."""
+        if (step := self._step) is None:  # It has raised, and the optimizer tries again.
+            return closure()
         self._resume(step)
         if step.evaluations:
             step.stepper.rounds += 1
@@ -203,14 +207,14 @@ class TrainingLoop:
         step.evaluations += 1
         step.is_in_closure = True
         try:
-            result = closure(*args, **kwargs)
+            result = closure()
         except BaseException:
             self._abandon_step()
             raise
         step.is_in_closure = False
         with self._kernels.paused():
             self._apply(step)
-        self._kernels.suspended = step.is_known and self._step is step
+        self._kernels.suspended = step.is_known
         return result
 
     def _resume(self, step: _OpenStep) -> None:
