@@ -248,8 +248,11 @@ def by_duals(f, requires_grad):
         on_a_module("register_backward_hook"),
     ],
 )
-def test_forward_mode_skips_no_hook_in_silence(hooked, push):
-    with gg.higher_order():
+@pytest.mark.parametrize("block", [gg.higher_order, gg.compiling])
+def test_forward_mode_skips_no_hook_in_silence(block, hooked, push, monkeypatch):
+    monkeypatch.setattr("gradgrad._record.nested._unfit", set())
+    with block():
         torch.testing.assert_close(push(hooked(None)), X.cos())
+        monkeypatch.setattr("gradgrad._record.nested._unfit", set())
         with pytest.raises(NotDifferentiableError, match=HERE):
             push(hooked(2))

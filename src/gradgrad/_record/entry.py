@@ -30,6 +30,7 @@ from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.recorder import Recorder
 from gradgrad._torch import functions as machinery
 from gradgrad._torch import transforms
+from gradgrad._torch.hooks import MODULE_HOOK_SETUP, ModuleHooks
 from gradgrad._torch.nodes import CheckpointHooks
 from gradgrad._torch.observers import ANOMALY_SWITCH, STARTS, dynamo_switches
 from gradgrad._torch.optimizers import ADAM
@@ -37,6 +38,17 @@ from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.scripts import SCRIPT_TYPES
 
 _always, _for_subclasses, _for_loops = Patches(), Patches(), Patches()
+
+
+def _wrap_module_hooks(original: Any) -> Any:
+    """A module sets up its backward hooks only on the tensors that require grad."""
+
+    def set_up(*args: Any) -> Any:
+        if (mode := recording_mode()) is not None:
+            mode.recorder.note_history_asked()
+        return original(*args)
+
+    return set_up
 
 
 def _wrap_sharding(original: Any) -> Any:
@@ -96,6 +108,7 @@ _always.add(*ANOMALY_SWITCH, observers.wrap_anomaly_switch)
 _always.add(torch, "compile", _wrap_compile)
 for _start in STARTS:
     _always.add(*_start, observers.wrap_start)
+_always.add(ModuleHooks, MODULE_HOOK_SETUP, _wrap_module_hooks)
 _always.add(nn.Parameter, "__new__", subclasses.needing_real_tensors)
 
 _for_subclasses.add(Tensor, "__new__", subclasses.wrap_constructor)

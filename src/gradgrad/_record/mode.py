@@ -50,6 +50,7 @@ from gradgrad._torch.functions import base_of
 from gradgrad._torch.interception import (
     ATEN_TYPES,
     aten_name,
+    in_forward_mode,
     innermost_function_mode,
     without_function_modes,
     without_innermost_mode,
@@ -79,6 +80,7 @@ _OWN_STATE = frozenset(
     {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
     | {_SETS_GRAD, _MAKES_A_LEAF}
 )
+_ASKS_FOR_HISTORY = frozenset({_REQUIRES_GRAD, Tensor.grad_fn.__get__})  # type: ignore[union-attr]
 _NEEDS_NO_DATA = DESCRIBES | {set_grad_enabled}
 # After one of these, a rest may end: what follows is often other work than what came before.
 _TURNING_POINTS = BACKWARD | {set_grad_enabled}
@@ -130,6 +132,9 @@ class RecordingMode(TwinMode):
             return _twin_handler(self, func, types, args, kwargs)
         if func in PATTERNS and (result := note_again(recorder, func, args, kwargs)) is not None:
             return result
+        if func in _ASKS_FOR_HISTORY and in_forward_mode():  # Its twin looks out for hooks.
+            recorder.let_through()
+            return _twin_handler(self, func, types, args, kwargs)
         if func in _NEEDS_NO_DATA:
             if not args or id(args[0]) not in HANDLES:
                 return func(*args, **kwargs) if kwargs else func(*args)

@@ -370,6 +370,10 @@ def wrap_jvp(original: Any) -> Any:
             if argnums is not None:
                 g, chosen, renumbered = _chosen(f, primals, {}, argnums)
             captured = _captured(mode, g, chosen, lambda i, x: bound(mode, Tensor.clone, x))
+            if (
+                captured.nesting.asks_history
+            ):  # It may be about to hook a tensor that has a tangent.
+                raise CannotWait(Untraceable("asks for a tensor's history in forward mode"))
             operands = chosen, tangents, Constant(renumbered), options
             return note_with_body(mode, _func_jvp, captured, operands)
 
