@@ -15,6 +15,7 @@ from benchmarks.losses.steps import Step
 
 _WARM_UP = 5  # Every contender that records a CUDA graph has done so by then.
 LOOP_STEPS = 5  # A block is entered once for this many.
+_MOST_EAGER_STEPS = 3000
 
 
 def _workload(name):
@@ -100,36 +101,95 @@ def functional(name, _, form, cache):
     return _step(lambda: compiled(weights, args), lambda result: _arrays(result[0].values()))
 
 
+def with_jax(name, _, form, cache):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The other contenders need memory too.
+    from benchmarks.losses.peers import with_jax
+
+    step = with_jax.step(name, _workload(name), form, cache, platform="cuda")
+    for _ in range(_WARM_UP):
+        step.run()
+    return step
+
+
+def options_of(form):
+    """From a form such as "native, graphs" to the keywords of `gg.compile` and `gg.compiling`."""
+    backend, *others = form.split(", ")
+    return {"backend": backend.lower(), "cuda_graphs": "graphs" in others}
+
+
+def _use_cache(cache):
+    with_inductor.use_cache(cache)
+    os.environ["GRADGRAD_CACHE_DIR"] = str(cache)
+    os.environ["CUDA_CACHE_PATH"] = str(cache / "driver")
+
+
+def _refuse_a_stand_in(form, explanation):
+    """A time under the title "native" must not be Inductor's."""
+    for line in explanation.splitlines():
+        if form.startswith("native") and "no native kernels" in line:
+            raise RuntimeError(line.strip(" :"))
+
+
 def gradgrad(name, _, form, cache):
     import gradgrad as gg
 
-    with_inductor.use_cache(cache)
-    os.environ["GRADGRAD_CACHE_DIR"] = str(cache)
+    _use_cache(cache)
     workload = model, loss, args = _workload(name)
-    loss = REWRITTEN[name](workload) if form == "operators" else loss
-    compiled = gg.compile(loss, strict=True, cuda_graphs=form != "no graphs")
-    return _step(
+    loss = REWRITTEN[name](workload) if "operators" in form else loss
+    compiled = gg.compile(loss, strict=True, **options_of(form))
+    step = _step(
         lambda: compiled(*args).backward(), lambda _: _weight_gradients(model), model.zero_grad
     )
+    _refuse_a_stand_in(form, compiled.explain(*args))
+    return step
 
 
 def loop(name, _, form, cache):
     """Whole steps with Adam. Its learning rate is zero, so that the gradients can be checked."""
     import gradgrad as gg
 
-    with_inductor.use_cache(cache)
+    _use_cache(cache)
     model, loss, args = _workload(name)
     optimizer = torch.optim.Adam(model.parameters(), lr=0)
-    block = gg.compiling(cuda_graphs=form == "graphs")
+    block = None if form == "eager" else gg.compiling(**options_of(form))
 
     def run():
-        with _for_eager(name, model) if form == "eager" else block:
+        with block or _for_eager(name, model):
             for _ in range(LOOP_STEPS):
                 optimizer.zero_grad()
                 loss(*args).backward()
                 optimizer.step()
 
-    step = _step(run, lambda _: _weight_gradients(model))
-    if form != "eager" and block._report.compiled < (_WARM_UP - 1) * LOOP_STEPS:
-        raise RuntimeError(" ".join(block.explain().split()))
-    return step
+    # A block puts off a long compile until it has run the step eagerly for about as long.
+    while block and not block._report.counts[True, "compiled"]:
+        if block._report.total(True) > _MOST_EAGER_STEPS:
+            raise RuntimeError(" ".join(block.explain().split()))
+        run()
+    if block:
+        _refuse_a_stand_in(form, block.explain())
+    return _step(run, lambda _: _weight_gradients(model))
+
+
+def program(name, form, cache, seconds):
+    """One of the whole programs, with CUDA as PyTorch's default device."""
+    import gradgrad as gg
+    from benchmarks.loops import timing
+
+    def on_cuda():
+        train, parameters = timing.builder(name)()
+        if not all(parameter.is_cuda for parameter in parameters):
+            raise RuntimeError("it keeps its parameters on the CPU")
+        return lambda n: (train(n), torch.cuda.synchronize())[0], parameters
+
+    def compiling():
+        blocks.append(gg.compiling(**options_of(form)))
+        return blocks[-1]
+
+    _use_cache(cache)
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.allow_tf32 = False
+    blocks = []
+    result = timing.measure(
+        name, str(cache), seconds, quick=True, builder=lambda _: on_cuda, compiling=compiling
+    )
+    return result | {"explain": blocks[0].explain()}

@@ -32,10 +32,10 @@ def pace(train, iterations, block=nullcontext):
     return once(turn) / done[0]
 
 
-def update_error(build):
+def update_error(build, compiling=gg.compiling):
     """How far the weights end from where `higher_order()` takes them, over how far they move."""
     updates = []
-    for block in (gg.higher_order, gg.compiling):
+    for block in (gg.higher_order, compiling):
         train, parameters = build()
         start = torch.cat([p.detach().flatten() for p in parameters])
         pace(train, _CHECKED, block)
@@ -51,7 +51,7 @@ def _iterations_in(seconds, train):
     return max(1, round(seconds / each))
 
 
-def measure(name, cache, seconds, quick):
+def measure(name, cache, seconds, quick, *, builder=builder, compiling=gg.compiling):
     """A run that takes eager mode about `seconds`, from an empty cache, and the pace after it.
 
     With `quick`, eager mode takes every third turn of the run, and the later turns are shorter.
@@ -59,7 +59,7 @@ def measure(name, cache, seconds, quick):
     os.environ["GRADGRAD_CACHE_DIR"] = cache
     build = builder(name)
     count = _iterations_in(seconds / _TURNS, build()[0])
-    eager, compiled, block = build()[0], build()[0], gg.compiling()
+    eager, compiled, block = build()[0], build()[0], compiling()
     theirs, ours = [], []
     for turn in range(_TURNS):
         if not quick or turn % 3 == 1:
@@ -76,5 +76,5 @@ def measure(name, cache, seconds, quick):
         "steady": statistics.median(a / b for a, b in steady),
         "whole": statistics.mean(theirs) / statistics.mean(ours),
         "start_up_s": max(0.0, count * (sum(ours) - _TURNS * fast)),
-        "update_error": update_error(build),
+        "update_error": update_error(build, compiling),
     }

@@ -131,15 +131,18 @@ OPTIONS = {
 }
 
 
-def step(name, workload, form, cache):
-    jax.config.update("jax_platforms", "cpu")
+def step(name, workload, form, cache, platform="cpu"):
+    jax.config.update("jax_platforms", platform)
+    jax.config.update("jax_default_matmul_precision", "float32")  # A GPU would round to TF32.
     jax.config.update("jax_compilation_cache_dir", str(cache / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Each step is waited for, so handing it to another thread would only add to its time.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     loss = partial(pure.form_of(name, OPTIONS[form]), LIB)
-    weights = {key: jnp.asarray(w.detach().numpy()) for key, w in workload.model.named_parameters()}
-    args = [jnp.asarray(x.numpy()) for x in workload.args]
+    weights = {
+        key: jnp.asarray(w.numpy(force=True)) for key, w in workload.model.named_parameters()
+    }
+    args = [jnp.asarray(x.numpy(force=True)) for x in workload.args]
     compiled = jax.jit(jax.value_and_grad(loss)).lower(weights, *args).compile()
 
     def run():
