@@ -9,26 +9,27 @@ import torch
 from benchmarks.gpu import kernels
 from benchmarks.losses.workloads import WORKLOADS
 from gradgrad._backend.gpu.instructions import Uncovered
+from gradgrad._backend.gpu.machine import kernel
 from gradgrad._backend.gpu.native import new_listing
 from gradgrad._backend.gpu.target import GpuTarget
 from tests.backend.cpu.machine.test_maths import EXACT
+from tests.backend.cpu.test_native import slope_loss
 from tests.backend.harness import Compiled
 from tests.devices.helpers import penalty
 
 needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs the CUDA toolkit")
 
 
-def kernels_of(compiled):
-    target = GpuTarget(kernels.CARDS["H100"], torch.device("cpu"))
-    return new_listing(compiled.graph, compiled.sizes, target).kernels
+def listing_of(compiled, sizes):
+    return new_listing(compiled.graph, sizes, GpuTarget(kernels.CARDS["H100"], torch.device("cpu")))
 
 
 def every_function(dtype):
     def function(x):
         return sum(getattr(torch, name)(x) for name in EXACT) + x.pow(x).atan2(x).sqrt()
 
-    (kernel,) = kernels_of(Compiled(function, torch.rand(100, dtype=dtype), dynamic=False))
-    return kernel.ptx
+    (made,) = listing_of(Compiled(function, torch.rand(100, dtype=dtype)), (100,)).kernels
+    return made.ptx
 
 
 @needs_ptxas
@@ -58,6 +59,31 @@ def test_kernels_need_no_library_and_approximate_nothing(dtype):
 
 def test_the_launches_of_a_recurrent_penalty_do_not_grow_with_its_length():
     model = torch.nn.GRU(32, 64)
-    for length in 10, 2000:
-        compiled = Compiled(lambda x: penalty(model, x), torch.randn(length, 32, 32))
-        assert len(kernels_of(compiled)) <= kernels.BUDGETS["gru_penalty"]["launches"]
+    compiled = Compiled(lambda x: penalty(model, x), torch.randn(10, 33, 32))
+    for length in 10, 32768:
+        made = listing_of(compiled, (length, *compiled.sizes[1:])).kernels
+        assert len(made) <= kernels.BUDGETS["gru_penalty"]["launches"]
+
+
+def test_rows_that_may_be_any_number_are_never_left_to_one_block():
+    scale = torch.tensor(2.0)
+    listing = listing_of(Compiled(lambda x: x * scale.exp(), torch.randn(100)), (32768,))
+    _, _, blocks, _ = listing.measure.function("sizes")((10**8,))
+    assert blocks[-1] >= kernels.CARDS["H100"].processors
+
+
+def test_a_large_table_of_gradients_is_not_copied_for_each_block():
+    table = torch.randn(40_000, 32, requires_grad=True)
+    index = torch.randint(len(table), (50_000,))
+    with pytest.raises(Uncovered, match="4 MB of sums"):
+        listing_of(Compiled(lambda i: table[i].sin().sum(), index, dynamic=False), ())
+
+
+def test_llvm_neither_drops_nor_copies_a_barrier_or_a_shuffle(monkeypatch):
+    """The emulator runs the IR, so it could not see that."""
+    texts, ptx_of = [], kernel.ptx_of
+    monkeypatch.setattr(kernel, "ptx_of", lambda text: texts.append(text) or ptx_of(text))
+    made = listing_of(Compiled(slope_loss(20), torch.randn(3001, 3)), (4096,)).kernels
+    ir, ptx = "".join(texts), "".join(each.ptx for each in made)
+    assert ir.count("call void @llvm.nvvm.barrier0") == len(re.findall(r"\tbar\.sync", ptx)) > 10
+    assert ir.count("call i32 @llvm.nvvm.shfl") == ptx.count("shfl.sync.bfly") > 0

@@ -16,13 +16,14 @@ SomePlan = TypeVar("SomePlan")
 SomeTarget = TypeVar("SomeTarget", bound=Target)
 
 _DRIFTS = (0.6, 1, 1.6)
+LARGEST_BOUNDED_SIZE = 4096  # One plan serves all sizes above this, however large.
 
 
 def _typical(size: int) -> int:
     """The size for which a plan is tuned."""
     if size <= 1024:
         return 1 << max(size - 1, 1).bit_length()
-    return 4096 if size <= 4096 else 32768
+    return LARGEST_BOUNDED_SIZE if size <= LARGEST_BOUNDED_SIZE else 32768
 
 
 def _is_near(tuned: Sequence[int], typical: Sequence[int]) -> bool:

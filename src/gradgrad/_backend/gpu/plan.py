@@ -27,8 +27,8 @@ from gradgrad._ir.sizes import canonical, product
 from gradgrad._torch.sizes import at_most, ceil_div
 
 _MOST_PARAMETERS = 4096 // 8  # The driver takes 4 kB of them.
-# Each block has sums and spilled values of its own. A region takes fewer blocks to stay in this.
-_MOST_RECORD_BYTES = 1 << 30
+# Each block has sums and spilled values of its own. A region takes fewer blocks to stay in these.
+_MOST_SUM_BYTES, _MOST_RECORD_BYTES = 128 << 20, 1 << 30
 _FEWEST_BLOCKS = 32
 
 
@@ -152,9 +152,13 @@ class _GpuWriter(PlanWriter):
             self.schedule.estimate,
             product([job.groups, ceil_div(job.rows, job.tile)]),
         )
-        most = _MOST_RECORD_BYTES // max(1, estimate(job.record_bytes))
+        most = _MOST_SUM_BYTES // max(1, estimate(job.sum_bytes))
         if most < min(_FEWEST_BLOCKS, estimate(tiles)):
-            raise Uncovered(f"each block would need {estimate(job.record_bytes) >> 20} MB")
+            megabytes = estimate(job.sum_bytes) >> 20
+            raise Uncovered(f"each block would need {megabytes} MB of sums for itself")
+        # What spills is no reason to refuse: a long loop's history takes as much on any back end.
+        fitting = _MOST_RECORD_BYTES // max(1, estimate(job.record_bytes))
+        most = min(most, max(fitting, _FEWEST_BLOCKS))
         return canonical(at_most(tiles, min(most, self._target.resident_blocks(job.shared_bytes))))
 
     def launch(self, stages: Sequence[Stage]) -> None:

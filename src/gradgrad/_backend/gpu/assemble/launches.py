@@ -5,13 +5,16 @@ a later launch. Regions that do not depend on each other run side by side in one
 do may form a chain, which one block runs in order.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gradgrad._backend.codegen.plans import LARGEST_BOUNDED_SIZE
 from gradgrad._backend.schedule.layout import Schedule, Stage
 from gradgrad._backend.schedule.steps import touched
 from gradgrad._backend.schedule.tiling import accumulates, work_of
 from gradgrad._ir.primitives import Call, Op
+from gradgrad._ir.sizes import product
 
 # Costs are in elementwise operations on one element. The longest chain takes as long as a few
 # launches would.
@@ -44,7 +47,9 @@ def arrange(schedule: Schedule, most_blocks: int) -> tuple[list[Task], list[int]
             continue
         tiles = estimate(stage.groups) * -(-estimate(stage.rows) // stage.tile)
         work = sum(work_of(op, estimate) for op in stage.ops)
-        task = Task(stage, None, work + tiles * _EACH_TILE)
+        rows = product([stage.groups, stage.rows])
+        may_grow = not isinstance(rows, int) and estimate(rows) > LARGEST_BOUNDED_SIZE
+        task = Task(stage, None, math.inf if may_grow else work + tiles * _EACH_TILE)
         used = dict.fromkeys(op for step in stage.steps for op in touched(step))
         _place(task, [makers[op] for op in used if op in makers], start)
         made = [task]
