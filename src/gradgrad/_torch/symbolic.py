@@ -70,6 +70,11 @@ for _name in ("wrap_int", "wrap_bool"):
     _remember(_name, lambda number: number)
 
 
+class _UnloggedShapeEnv(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """Only PyTorch's logs show this, and the first search imports most of its compiler."""
+
+
 class Sizes:
     """The symbolic sizes of one trace, and what the trace has assumed about them."""
 
@@ -80,7 +85,7 @@ class Sizes:
 
     @cached_property
     def env(self) -> ShapeEnv:
-        return ShapeEnv(duck_shape=False)
+        return _UnloggedShapeEnv(duck_shape=False)
 
     def product(self, factor: int, symbols: tuple[sympy.Symbol, ...]) -> Any:
         if (key := (factor, symbols)) not in self._products:
