@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 import gradgrad as gg
+from benchmarks.harness.timing import turns
 from benchmarks.harness.worker import Worker
 from benchmarks.operators.scaling import table
 
@@ -123,12 +124,7 @@ def prepare(build, electrons):
 
 
 def timed(seconds):
-    times = []
-    while len(times) < 2 or sum(times) < seconds:
-        start = time.perf_counter()
-        _state.run()
-        times.append(time.perf_counter() - start)
-    return times[1:]
+    return turns([_state.run], least=2, seconds=seconds)[0][1:]
 
 
 def row(electrons, options):
@@ -144,10 +140,10 @@ def row(electrons, options):
                 # A walker near a node has huge derivatives, which float32 cannot settle.
                 if not np.median(abs(a - b) / abs(b)) < 1e-3:
                     raise RuntimeError("gradgrad and folx disagree")
-        turns = [[w.call(timed, options.seconds) for w in workers] for _ in range(options.rounds)]
+        rounds = [[w.call(timed, options.seconds) for w in workers] for _ in range(options.rounds)]
     ours, *others = (
         1e3 * statistics.median(t for times in own for t in times)
-        for own in zip(*turns, strict=True)
+        for own in zip(*rounds, strict=True)
     )
     best = others.index(min(others))
     times = ours, others[best], others[best] / ours, firsts[0], firsts[1 + best]

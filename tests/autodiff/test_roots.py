@@ -141,8 +141,6 @@ BY_ROW = {
 @pytest.mark.parametrize("root", BY_ROW)
 @pytest.mark.parametrize("way", ["compile", "block", "block that reads the root"])
 def test_compiled(root, way):
-    if (root, way) == ("cdist", "block that reads the root"):
-        pytest.xfail("the distances are turned real through a view that nothing follows")
     w, x = torch.tensor(3.0, requires_grad=True), torch.arange(-2.0, 3)[:, None].requires_grad_()
     loss = gg.compile(laplacian_loss, strict=True) if way == "compile" else laplacian_loss
     with torch.enable_grad() if way == "compile" else gg.compiling():

@@ -1,9 +1,12 @@
 """TorchScript as one noted call."""
 
+import io
+
 import pytest
 import torch
 from torch import Tensor, nn
 
+import gradgrad as gg
 from tests.compile.helpers import assert_trains_alike, points, slope
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -59,3 +62,16 @@ def test_a_script_with_an_effect_runs_as_it_is(capsys):
     report = assert_trains_alike(lambda model, step: script(model(points())).square().mean())
     assert "TorchScript code talkative" in report
     assert capsys.readouterr().out == "called\n" * 8
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_two_loaded_modules_of_one_name_keep_their_own_code():
+    def loaded(function):
+        torch.jit.save(torch.jit.trace(function, torch.ones(3)), file := io.BytesIO())
+        return torch.jit.load(io.BytesIO(file.getvalue()))
+
+    modules = loaded(lambda x: x.sin()), loaded(lambda x: x.cos())
+    assert len({module._c._type().qualified_name() for module in modules}) == 1
+    x = torch.randn(3, requires_grad=True)
+    found = gg.compile(lambda x: [module(x) for module in modules])(x)
+    torch.testing.assert_close(found, [x.sin(), x.cos()])

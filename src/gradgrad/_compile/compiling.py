@@ -10,6 +10,7 @@ from gradgrad._compile.compile import check_backend
 from gradgrad._compile.eager import obstacle_to_recording
 from gradgrad._compile.report import CompileReport
 from gradgrad._record.mode import recording_mode
+from gradgrad._torch.collector import without_collection
 
 _EAGER = 'gradgrad compiled nothing, as backend="eager" asks.'
 
@@ -41,7 +42,8 @@ class Compiling(Block):
                 yield
         else:
             # The tracer takes a second to import.
-            from gradgrad._compile.session import Budget, Session, Target
+            with without_collection():
+                from gradgrad._compile.session import Budget, Session, Target
 
             self._budget = self._budget or Budget()
             target = Target(self._backend, self._cuda_graphs)

@@ -1,6 +1,5 @@
 """One thread at a time traces or builds: neither PyTorch's modes nor sympy's caches are private."""
 
-import gc
 import os
 import signal
 import threading
@@ -11,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from gradgrad._effects.signals import SIGNALS, deferrable_handlers, replace_handler, signals_held
+from gradgrad._torch.collector import without_collection
 
 _lock = threading.RLock()
 # Plain Python that holds no state of PyTorch's or LLVM's, and takes most of the time.
@@ -36,15 +36,8 @@ def build_lock() -> AbstractContextManager[Any]:
 
 @contextmanager
 def exclusively() -> Iterator[None]:
-    with deferrable_handlers(), signals_held(), _lock, _holding_ctrl_c():
-        # Tracing makes many objects and drops few, so collecting would double its time.
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if collecting:
-                gc.enable()
+    with deferrable_handlers(), signals_held(), _lock, _holding_ctrl_c(), without_collection():
+        yield
 
 
 @contextmanager

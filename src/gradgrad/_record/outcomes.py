@@ -10,6 +10,7 @@ from gradgrad._record.ops import NotedOp
 from gradgrad._record.recording import Structure
 from gradgrad._record.templates import Parts
 from gradgrad._record.variants import Outcome, Probe, Variants
+from gradgrad._torch.collector import without_collection
 from gradgrad._trace.refusal import Untraceable
 
 # By a call's function, settings, template, layouts and numbers.
@@ -84,6 +85,7 @@ def _probed(
     variants: Variants[Probe], whole: Structure, numbers: Sequence[Any]
 ) -> tuple[Probe, tuple[int, ...]]:
     # The tracer takes a second to import.
-    from gradgrad._record.probes import probe
+    with without_collection():
+        from gradgrad._record.probes import probe
 
     return probe(variants, whole, numbers)

@@ -1,5 +1,6 @@
 """A TorchScript call is one noted call. It runs as Python, so that its sizes can stay free."""
 
+from functools import lru_cache
 from typing import Any
 
 from gradgrad._autodiff.scope import eagerly
@@ -8,24 +9,17 @@ from gradgrad._record.outcomes import CannotWait
 from gradgrad._record.templates import Constant, Parts
 from gradgrad._torch.interception import without_innermost_mode
 from gradgrad._torch.script_source import Translation, translated
-from gradgrad._torch.scripts import script_name, script_operators
+from gradgrad._torch.scripts import ByGraph, script_name, script_operators
 from gradgrad._trace.refusal import Untraceable
 from gradgrad._twins.scripts import WRONG_FORWARD
 
-_translations: dict[Any, Translation | None] = {}
-_KEPT = 1024
 
-
-def _translation(script: Any) -> Translation | None:
-    owner = getattr(script, "owner", None)
-    key = script.qualified_name if owner is None else (str(owner._type()), script.name)
-    if key not in _translations:
-        if len(_translations) > _KEPT:
-            _translations.clear()
-        # Eager mode refuses the higher derivatives of these, and so must a recording.
-        refused = script_operators(script, in_any_mode=True) & WRONG_FORWARD
-        _translations[key] = None if refused else translated(script)
-    return _translations[key]
+@lru_cache(1024)
+def _translation(key: ByGraph) -> Translation | None:
+    script = key.take_script()
+    # Eager mode refuses the higher derivatives of these, and so must a recording.
+    refused = script_operators(script, in_any_mode=True) & WRONG_FORWARD
+    return None if refused else translated(script)
 
 
 def _run(translation: Translation, attributes: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +32,7 @@ def wrap_call(original: Any) -> Any:
             return original.__get__(script)(*args, **kwargs)
         reason = Untraceable(f"calls the TorchScript code {script_name(script)} as it is")
         tensors = Parts((args, kwargs)).tensors
-        if (translation := _translation(script)) is not None:
+        if (translation := _translation(ByGraph(script))) is not None:
             parts = Parts((Constant(translation), translation.attributes(script), *args, kwargs))
             try:
                 if not parts.foreign and mode.waits_for(script, parts.tensors):

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gradgrad._torch.collector import without_collection
 from gradgrad._torch.isolation import isolated
 from gradgrad._torch.names import Private, private
 from gradgrad._torch.tracing import is_batched, without_autocast
@@ -54,6 +55,7 @@ def shell_arguments(
 
 
 @cache
+@without_collection()
 def _keys(catch: Callable[..., Any]) -> Any:
     def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
         packet, _, overload = name.removeprefix("aten::").partition(".")
