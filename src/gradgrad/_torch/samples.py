@@ -42,7 +42,7 @@ class Monomial(NamedTuple):
     symbols: tuple[sympy.Symbol, ...]  # In order, and repeated for a power.
 
 
-class Sample(NamedTuple):
+class SampledLayout(NamedTuple):
     """A tensor. Each of its sizes and strides is an `int` or a `Monomial`."""
 
     sizes: tuple[Any, ...]
@@ -73,7 +73,7 @@ def can_be_sampled(op: Any) -> bool:
 
 
 def sampled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`op(*args, **kwargs)` on the CPU, with a `Sample` for each tensor."""
+    """`op(*args, **kwargs)` on the CPU, with a `SampledLayout` for each tensor."""
     sizes = list(_sizes_in((args, *kwargs.values())))
     symbols = list(
         dict.fromkeys(s for size in sizes if type(size) is Monomial for s in size.symbols)
@@ -96,8 +96,8 @@ def sampled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _check_fixed_axis(args: Any, kwargs: dict[str, Any], axis_at: int, shape_at: int) -> None:
     axis = args[axis_at] if axis_at < len(args) else kwargs.get("dim", 0)
-    shape = args[shape_at].sizes if type(args[shape_at]) is Sample else args[shape_at]
-    indices = [x for x in args[shape_at + 1 :] if type(x) is not Sample]
+    shape = args[shape_at].sizes if type(args[shape_at]) is SampledLayout else args[shape_at]
+    indices = [x for x in args[shape_at + 1 :] if type(x) is not SampledLayout]
     if not (type(axis) is int and -len(shape) <= axis < len(shape)):
         raise NoSample
     if Monomial in map(type, _sizes_in((shape[axis], indices))):
@@ -108,7 +108,7 @@ def _sizes_in(item: Any) -> Iterator[Any]:
     kind = type(item)
     if kind is int or kind is Monomial:
         yield item
-    elif kind is Sample:
+    elif kind is SampledLayout:
         yield from item.sizes
         yield from item.strides
     elif kind is list or kind is tuple:
@@ -123,7 +123,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], primes: dict[sympy.Symbol, 
         kind = type(item)
         if kind is Monomial:
             return item.factor * prod(map(primes.__getitem__, item.symbols))
-        if kind is Sample:
+        if kind is SampledLayout:
             return _zeros(real(item.sizes), real(item.strides), item.dtype, is_view)
         return [real(part) for part in item] if kind is list or kind is tuple else item
 
@@ -165,7 +165,7 @@ def _described(result: Any, size: Callable[[int], Any]) -> Any:
         if result.layout is not torch.strided or result.is_conj() or not result.numel():
             raise NoSample
         sizes, strides = tuple(map(size, result.shape)), tuple(map(size, result.stride()))
-        return Sample(sizes, strides, result.dtype)
+        return SampledLayout(sizes, strides, result.dtype)
     if type(result) not in (list, tuple):
         raise NoSample
     return type(result)(_described(part, size) for part in result)

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradgrad._torch.samples import NoSample, Sample, can_be_sampled, monomial, sampled
+from gradgrad._torch.samples import NoSample, SampledLayout, can_be_sampled, monomial, sampled
 from gradgrad._torch.symbolic import SYMBOLIC, Sizes, expression, traced_value
 from gradgrad._torch.tracing import without_autocast
 from gradgrad.errors import DerivativeError
@@ -38,7 +38,7 @@ class TracedLayout:
         self.shape = tuple(map(expression, sizes))
         self.order = _order(sizes, strides)
         self.fake: Tensor | None = None
-        self.sample: Sample | None = None
+        self.sample: SampledLayout | None = None
 
 
 def _order(sizes: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...] | None:
@@ -129,7 +129,7 @@ class Shapes:
         self.sizes = Sizes()
         self.known: dict[Any, Any] = {}
         self._layouts: dict[Any, TracedLayout] = {}
-        self._sampled: dict[tuple[Sample, torch.device], TracedLayout] = {}
+        self._sampled: dict[tuple[SampledLayout, torch.device], TracedLayout] = {}
 
     @cached_property
     def _mode(self) -> FakeTensorMode:
@@ -181,7 +181,7 @@ class Shapes:
             devices.add(item.device)
             if item.sample is None:
                 sizes, strides = (self._as_sample(x, devices) for x in (item.sizes, item.strides))
-                item.sample = Sample(tuple(sizes), tuple(strides), item.dtype)
+                item.sample = SampledLayout(tuple(sizes), tuple(strides), item.dtype)
             return item.sample
         if kind is list or kind is tuple:
             return kind([self._as_sample(part, devices) for part in item])
@@ -196,7 +196,7 @@ class Shapes:
         return monomial(size)
 
     def _as_layout(self, item: Any, device: torch.device) -> Any:
-        if type(item) is not Sample:
+        if type(item) is not SampledLayout:
             return type(item)(self._as_layout(part, device) for part in item)
         if (key := (item, device)) not in self._sampled:
             sizes, strides = (
