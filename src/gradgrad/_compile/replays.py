@@ -136,8 +136,8 @@ def replayed(
 
 def _try_on_the_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raise the CPU's error for a bad index, before a GPU's kernel can assert on it."""
-    has_indices = any(x.is_cuda and x.dtype is torch.int64 for x in tensors_in((args, kwargs)))
-    if has_indices and torch.Tag.nondeterministic_seeded not in op.tags:
+    dtypes = {x.dtype for x in tensors_in((args, kwargs)) if x.is_cuda}
+    if dtypes & {torch.int32, torch.int64} and torch.Tag.nondeterministic_seeded not in op.tags:
         args, kwargs = map_tensors(lambda x: x.to("cpu", copy=True), (args, kwargs))
         with suppress(NotImplementedError):
             op(*args, **kwargs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradgrad as gg
+from gradgrad._backend.program import BadIndex
 from tests.backend.harness import Compiled
 
 pytestmark = pytest.mark.usefixtures("on_each_target")
@@ -104,5 +105,9 @@ def test_bad_input_raises_pytorchs_error():
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         gg.compile(lambda a: torch.linalg.inv(a * 2).sum())(torch.ones(9, 2, 2, requires_grad=True))
     lu, pivots = torch.linalg.lu_factor(matrices(9, 2, 2))
-    with pytest.raises(RuntimeError, match="ivots"):
+    # A program on a GPU leaves it to its caller to find PyTorch's words.
+    error, words = (
+        (BadIndex, "bounds") if Compiled.device.type == "cuda" else (RuntimeError, "ivots")
+    )
+    with pytest.raises(error, match=words):
         Compiled(torch.linalg.lu_solve, lu, pivots + 2, lu, dynamic=False)()

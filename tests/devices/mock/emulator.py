@@ -30,6 +30,8 @@ def _for_the_host(text):
         text = text.replace(f"@{intrinsic}(", f"@{stand_in}(")
     text = text.replace('asm sideeffect "mov.u32 $0, %tid.x;", "=r"', "@emulated_thread")
     text = re.sub(r'call .* "mov.b64 \$0, \$1;", "=l,l"\((.*)\)', r"freeze \1", text)
+    # For x86, LLVM may fold a plain load into a wider instruction, which reads past the number.
+    text = text.replace(" = load ", " = load volatile ")
     declared = "declare ptr addrspace(3) @emulated_shared()\ndeclare i32 @emulated_thread()"
     text = re.sub(r"^@shared = .*", declared, text, flags=re.M)
     text = re.sub(r"^(!nvvm|!\d+ = !{ptr).*", "", text.replace("@shared", "%shared"), flags=re.M)
