@@ -107,6 +107,15 @@ for _ in range(9):
     other.load_state_dict(net.state_dict())
     optimizer.zero_grad(); (slope_loss(net) + slope_loss(other)).backward(); optimizer.step()
 
+## a layer built anew for the rarer of two optimizers from one line
+generator = mlp(2, 2)
+first, second = [Adam(each.parameters()) for each in (net, generator)]
+for _ in range(9):
+    for _ in range(3):
+        first.zero_grad(); slope_loss(net).backward(); first.step()
+    head = nn.Linear(1, 1)  # inert_term
+    second.zero_grad(); head(net(generator(points()))).mean().backward(); second.step()
+
 ## a layer built in forward
 def model(x):
     layer = nn.Linear(2, 2)  # inert_term
@@ -423,6 +432,11 @@ optimizer.step(residuals)
 x, rate = points(), nn.Parameter(torch.tensor(1.0))
 optimizer = gg.optim.GaussNewton(net.parameters())  # untrained_weight
 optimizer.step(lambda: gg.grad(net)(x) - rate * x)
+
+## Gauss-Newton on another model
+optimizer = gg.optim.GaussNewton(mlp().parameters())  # untrained_weight
+x = points()
+optimizer.step(lambda: gg.grad(net)(x))
 
 ## in a closure of Gauss-Newton
 x, optimizer = points(), gg.optim.GaussNewton(net.parameters(), max_iter=1)

@@ -30,8 +30,8 @@ from gradgrad._torch.pytree import tensors_in
 
 # A loop over the entries of a Jacobian takes many derivatives, and the first stand for the rest.
 _MOST_DERIVATIVES = 8
-# One more than the rounds after which a sound program is stopped.
-_REHEARSALS = 5
+# More than the rounds after which a sound program is stopped.
+_REHEARSALS = 8
 
 _CLEAN, _FINDINGS, _NOTHING_SEEN = 0, 1, 2
 

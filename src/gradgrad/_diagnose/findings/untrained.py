@@ -96,11 +96,9 @@ class WeightRoles:
         if orphans and idle:
             return [*findings, self._holds_others(run, idle[0], orphans)], []
         # A program may train its input and nothing else, as an attack does.
-        trains_a_model = not run.births.of or any(
-            weight.is_trained and weight.rounds and (weight.birth or not weight.holders)
-            for weight in run.loop.weights
-        )
-        otherwise = "" if trains_a_model else "only an input is trained"
+        trained = [weight for weight in run.loop.weights if weight.is_trained and weight.rounds]
+        are_inputs = run.births.of and all(w.holders and not w.birth for w in trained)
+        otherwise = "only an input is trained" if trained and are_inputs else ""
         by_excuse: dict[str, list[LeafHistory]] = defaultdict(list)
         for weight in orphans:
             by_excuse[self._roles[weight].excuse or otherwise].append(weight)

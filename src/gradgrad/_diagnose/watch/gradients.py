@@ -20,7 +20,7 @@ from gradgrad._torch.dispatch import has_memory
 
 @dataclass(eq=False)
 class Stepper:
-    """The optimizers that one line makes, however often it runs."""
+    """An optimizer, or all those that one line goes on making during training."""
 
     made: UserCall
     last_step: UserCall | None = None

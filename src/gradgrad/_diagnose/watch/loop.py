@@ -54,7 +54,7 @@ class TrainingLoop:
         self.on_update: Callable[[Tensor], None] = lambda weight: None
 
         self.fates = GradientFates()
-        self.steppers: dict[Stack, Stepper] = {}
+        self.steppers: dict[tuple[Stack, int | None], Stepper] = {}
         self.weights: dict[LeafHistory, None] = {}
         self.rounds = 0
         # The backward passes that were made inside a closure, by their stacks.
@@ -96,7 +96,8 @@ class TrainingLoop:
     def hold(self, optimizer: Optimizer) -> Stepper:
         if optimizer not in self._stepper_of:
             made = _here(type(optimizer).__name__)
-            self._stepper_of[optimizer] = self.steppers.setdefault(made.stack, Stepper(made))
+            key = made.stack, None if self._births.passes else len(self.steppers)
+            self._stepper_of[optimizer] = self.steppers.setdefault(key, Stepper(made))
         stepper = self._stepper_of[optimizer]
         for weight in _weights_of(optimizer):
             if stepper not in (history := self.fates.history(weight)).holders:
@@ -185,7 +186,6 @@ class TrainingLoop:
         watches_closure = self.on_step(optimizer, closure) and closure is not None
         self._kernels.suspended = step.is_known
         if not watches_closure:
-            step.has_gradient |= closure is not None
             return None
 
         def watched(*args: Any, **kwargs: Any) -> Any:
