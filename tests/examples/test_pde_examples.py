@@ -1,9 +1,15 @@
 """The differential equations: their exact solutions, and training on small budgets."""
 
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 import torch
 
-from examples import burgers, inverse_diffusion, kdv, poisson_100d
+from examples import allen_cahn, burgers, inverse_diffusion, kdv, poisson_100d
 
 pytestmark = pytest.mark.filterwarnings("error:gg.compile")
 
@@ -46,6 +52,38 @@ def test_the_source_is_the_laplacian_of_the_solution():
         for axis in torch.eye(100).double()
     )
     torch.testing.assert_close(poisson_100d.source(x, waves), laplacian, rtol=1e-5, atol=1e-4)
+
+
+def test_the_spectral_solution_agrees_with_finite_differences():
+    """The oracle takes Heun's steps on a plain grid, and is good to about 1e-4."""
+    cells, steps = 2_048, 1_000
+    u = allen_cahn.initial(torch.arange(cells, dtype=torch.float64) * 2 / cells - 1)
+
+    def rate(u):
+        u_xx = (u.roll(1) - 2 * u + u.roll(-1)) * (cells / 2) ** 2
+        return 1e-4 * u_xx + 5 * u - 5 * u**3
+
+    for _ in range(steps):
+        u = u + (rate(u) + rate(u + rate(u) / steps)) / (2 * steps)
+    found = allen_cahn.spectral(finer=4, substeps=4)[:, -1]
+    assert (found - u[::4]).norm() < 3e-4 * found.norm()
+
+
+@pytest.mark.sweep
+def test_allen_cahn(tmp_path):
+    assert allen_cahn.main(rounds=6, points=1_500, width=10, depth=4, out=tmp_path) < 0.01
+    assert (tmp_path / "allen_cahn.png").exists()
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not find_spec("deepxde"), reason="needs DeepXDE")
+def test_inverse_deepxde():
+    """In a process of its own: importing DeepXDE changes PyTorch's defaults."""
+    script = Path(burgers.__file__).with_name("inverse_deepxde.py")
+    environment = os.environ | {"DDE_BACKEND": "pytorch"}
+    printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    found = [float(line.split(",")[0].split()[-1]) for line in printed.splitlines()[-2:]]
+    assert found == pytest.approx([0.05, 0.7], rel=1e-3)
 
 
 def test_burgers(tmp_path):

@@ -15,7 +15,9 @@ from gradgrad._optim.weights import Weights
 # Left alone, the matrix grows without bound in directions where the loss is flat. The weights drift
 # along those, and the network turns sharp enough to meet an equation only at its points. So each
 # update is told of this much more curvature in every direction, as a share of that along the move.
-_DAMPING = 0.1
+_DAMPING = 0.3
+# Once moves gain this little next to the largest gain, the fit is settled, and damping slows it.
+_SETTLED = 1e-10
 
 
 class Broyden(QuasiNewton):
@@ -65,7 +67,10 @@ class _Dense:
             scale = (direction.norm() / before.norm()).item()
             state["matrix"] = torch.diag(torch.full_like(after, scale))
         matrix, move, change = state["matrix"], length * direction, after - before
-        change.add_(move, alpha=_DAMPING * (move.dot(change) / move.dot(move)).item())
+        gain = move.dot(change).item()
+        state["largest_gain"] = max(state.get("largest_gain", 0.0), gain)
+        if gain > _SETTLED * state["largest_gain"]:
+            change.add_(move * (_DAMPING * gain / move.dot(move)))
         pushed, image = torch.mv(matrix, after), torch.mv(matrix, change)
         sy, yhy = torch.dot(move, change).item(), torch.dot(image, change).item()
         sbs = -length * torch.dot(move, before).item()
