@@ -24,7 +24,8 @@ def trained(make, rows, wrap=lambda model: model):
         loss.backward()
         return loss
 
-    loss = make(model.parameters(), max_iter=8).step(closure)
+    # GaussNewton's corrections magnify rounding, and the ranks add up in another order.
+    loss = make(model.parameters(), max_iter=2 if make is gg.optim.GaussNewton else 8).step(closure)
     return torch.cat([nn.utils.parameters_to_vector(model.parameters()).detach(), loss[None]])
 
 

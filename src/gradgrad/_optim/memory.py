@@ -10,7 +10,7 @@ import torch
 
 _ASSUMED = 16 << 30
 _GROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_BLOCK_NUMBERS = 1 << 20  # A block of this many numbers stays near the processor.
+_BLOCK_NUMBERS = 1 << 21  # Smaller blocks cost more in Python than they save in the cache.
 
 
 def block_rows(columns: int) -> int:

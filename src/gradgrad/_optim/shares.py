@@ -6,6 +6,7 @@ the Jacobian never is.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -130,12 +131,29 @@ class Shares:
         fixed = {value: factors[value] for value in self._fixed}
         for first, known in blocks(height, later) if later else ():
             known = {value: x.reshape(len(x), *map(int, value.shape)) for value, x in known.items()}
-            for node in self._tail:
-                known |= _for_each_row(node, known, fixed)
-            yield from self._by_parameter(first, known)
+            found = torch.vmap(partial(self._through_tail, list(known), fixed))(*known.values())
+            yield from self._by_parameter(first, {self._gradients[i]: x for i, x in found.items()})
+
+    def _through_tail(
+        self, sums: Sequence[Value], fixed: Mapping[Value, Tensor], *tensors: Tensor
+    ) -> dict[int, Tensor]:
+        """One row's gradient for each parameter. The tail is linear, and other sums are zero."""
+        known = dict(zip(sums, tensors, strict=True))
+
+        def read(value: Value) -> Tensor:
+            if value in known or value in fixed:
+                return known[value] if value in known else fixed[value]
+            return torch.zeros((), dtype=value.dtype, device=value.device).expand(_shape(value))
+
+        for node in self._tail:
+            if any(value in known for value in node.reads()):
+                result = node.op(*map_values(read, node.args), **map_values(read, node.kwargs))
+                results = result if isinstance(result, list | tuple) else [result]
+                known.update((v, x) for v, x in zip(node.results, results, strict=True) if v)
+        return {i: known[v] for i, v in enumerate(self._gradients) if v is not None and v in known}
 
     def _by_parameter(
-        self, first: int | None, known: Mapping[Value, Tensor]
+        self, first: int | None, known: Mapping[Any, Tensor]
     ) -> Iterator[tuple[int | None, int, Tensor]]:
         for parameter, value in enumerate(self._gradients):
             if value is not None and value in known:
@@ -203,26 +221,3 @@ def _ownership(summands: _Summands, labels: Tensor, group: Tensor) -> _Ownership
     present = torch.arange(int(counts.max()), device=group.device) < counts[:, None]
     table = terms.new_zeros(present.shape).masked_scatter_(present, terms[order])
     return _Ownership(summands, owners, table, present)
-
-
-def _for_each_row(
-    node: Node, known: Mapping[Value, Tensor], fixed: Mapping[Value, Tensor]
-) -> dict[Value, Tensor]:
-    """The results of `node`, which is linear in the sums. A sum that is not `known` is zero."""
-    rows = {value: known[value] for value in node.reads() if value in known}
-    if not rows:
-        return {}
-
-    def one_row(*tensors: Tensor) -> Any:
-        given = {**fixed, **dict(zip(rows, tensors, strict=True))}
-
-        def read(value: Value) -> Tensor:
-            if value in given:
-                return given[value]
-            return torch.zeros((), dtype=value.dtype, device=value.device).expand(_shape(value))
-
-        return node.op(*map_values(read, node.args), **map_values(read, node.kwargs))
-
-    result = torch.vmap(one_row)(*rows.values())
-    results = result if isinstance(result, list | tuple) else [result]
-    return {value: each for value, each in zip(node.results, results, strict=True) if value}
