@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradgrad as gg
+from gradgrad._record import recorder
 from tests.compile.helpers import network, penalty, points, slope
 
 
@@ -27,6 +28,18 @@ def test_a_simulation_counts_its_evaluations(built):
             x -= 0.1 * torch.autograd.grad(energy, at)[0].numpy()
             assert energy.detach().numpy() > 0
     assert run.explain().startswith("gradgrad ran 4 of 6 evaluations compiled (67%).")
+
+
+def test_no_sweep_cuts_an_evaluation_of_a_long_simulation(built, monkeypatch):
+    monkeypatch.setattr(recorder, "_CALLS_BETWEEN_SWEEPS", 50)
+    model, x = network().requires_grad_(False), points()
+    with gg.compiling():
+        for _ in range(150):
+            energy = model(at := x.clone().requires_grad_()).sin().square().sum()
+            step = 0.01 * torch.autograd.grad(energy, at)[0].tanh().tanh().sin()
+            x = x - torch.from_numpy(step.numpy())
+            del energy, step
+    assert len(built) == 1
 
 
 def test_the_costliest_obstacle_comes_first_and_its_consequences_are_left_out():

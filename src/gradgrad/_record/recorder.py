@@ -117,6 +117,8 @@ class Recorder:
         self.escapes = 0
         self.is_between = True  # Whether no step has been opened since the last computation.
         self.sweep_at, self._most_bytes = _CALLS_BETWEEN_SWEEPS, _BYTES_BETWEEN_SWEEPS
+        # The share of the way to the next sweep that is used, and the most that one stretch took.
+        self._used = self._stride = 0.0
 
     # When to note.
 
@@ -136,7 +138,7 @@ class Recorder:
     def may_note(self, opens: bool = True) -> bool:
         """Ask before noting a call. With `opens`, it may be the first call of a step."""
         if not self.nestings:
-            if self.is_due():
+            if self.is_due() or (opens and self.is_between and self._is_due_soon()):
                 self.put_off_sweep()
                 self.host.sweep()
             if opens and self.is_between and not self.resting:
@@ -148,9 +150,21 @@ class Recorder:
         """Whether so much has been noted or copied that it is time for a sweep."""
         return self.noted > self.sweep_at or self.inputs.bytes > self._most_bytes
 
+    def _is_due_soon(self) -> bool:
+        """Asked after each computation: whether a sweep would fall before the next one.
+
+        A simulation has no backward pass to put sweeps off. One that cut an evaluation in two would
+        make new structures, and the loop would stall to compile them.
+        """
+        calls = 1 - (self.sweep_at - self.noted) / _CALLS_BETWEEN_SWEEPS
+        used = max(calls, self.inputs.bytes / self._most_bytes)
+        self._stride, self._used = max(self._stride, used - self._used), used
+        return used + min(1.25 * self._stride, 0.5) > 1
+
     def put_off_sweep(self) -> None:
         """A sweep in mid-step would cut that step's recording where no other step's is cut."""
         self.sweep_at = self.noted + _CALLS_BETWEEN_SWEEPS
+        self._used = self._stride = 0.0
 
     def hasten_sweep(self) -> None:
         self.sweep_at = -1

@@ -253,3 +253,17 @@ def test_a_kernel_that_cannot_be_loaded_falls_back_with_one_warning(monkeypatch,
 def test_auto_stays_with_inductor(cuda, without_inductor):
     text = gg.compile(lambda x: x.sin().sum()).explain(torch.randn(300, 4, device=cuda))
     assert "Inductor" in text and "native" not in text
+
+
+@sweep
+def test_small_determinants_and_picks_by_int32():
+    def loss(x, index, order):
+        return torch.linalg.slogdet(x[index].sin()[:, order])[1].sum()
+
+    x = torch.randn(40, 3, 3, dtype=torch.float64, requires_grad=True)
+    index, order = torch.randint(40, (70,), dtype=torch.int32), torch.tensor([2, 0, 1])
+    left = Compiled(loss, x, index, order, dynamic=False).check().left_to_pytorch
+    assert {str(op) for op in left} == {
+        "aten.linalg_lu_factor_ex.default",
+        "aten.linalg_lu_solve.default",
+    }

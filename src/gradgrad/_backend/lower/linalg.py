@@ -31,6 +31,9 @@ class _Factors(NamedTuple):
 def _order(matrices: Array, *others: Array) -> int:
     """How many rows each of `matrices` has, if they are square and worth native code."""
     builder, size = matrices.builder, matrices.shape[-1]
+    # On a GPU these steps would be a chain of barriers, and cuSOLVER has batched kernels.
+    if builder.limits.device.type != "cpu":
+        raise Unsupported
     if matrices.dtype not in FLOATS or any(x.dtype != matrices.dtype for x in others):
         raise Unsupported
     if not isinstance(size, int) or size != matrices.shape[-2] or size > _LARGEST:
