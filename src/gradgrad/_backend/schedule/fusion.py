@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from gradgrad._backend.schedule.boundaries import is_matrix_product
 from gradgrad._backend.schedule.cycles import Unit
@@ -42,6 +42,8 @@ _RECOMPUTED = 4  # cheap operations on one stored value are done again rather th
 _SIBLINGS = 6  # products with one weight, whose operands come from one loop
 _DEEPEST = 100  # a longer chain of elementwise ops is cut, to bound a kernel and the recursion
 _LONGEST = 1000  # a loop with more terms takes in no further work that it could leave to the next
+# The same for its inputs and results. LLVM's time grows much faster than their number.
+_MOST_OPERANDS = 96
 _NARROW = 32  # below this width, sums of products over rows wait for one another
 
 
@@ -255,7 +257,7 @@ class _Fuser:
         if blockers:
             self._need(blockers)
         for (frame, reduced), accesses in passes.items():
-            if accesses := [access for access in accesses if access.base in self.pending]:
+            while accesses := [access for access in accesses if access.base in self.pending]:
                 self._pass(Pass(frame, reduced), accesses)
         self._finish([op for op in wanted if op in self.parts and op in self.pending])
 
@@ -287,6 +289,7 @@ class _Fuser:
         return len(done) < _LONGEST and all(fits and i < _DEEPEST for i, (_, fits) in feeding)
 
     def _pass(self, loop: Pass, roots: list[Read]) -> None:
+        """One loop for the first of `roots`, and for as many more as it has room for."""
         terms: dict[Read, int] = {}
         computed: dict[Op, Read] = {}
         order: list[Op] = []
@@ -308,13 +311,20 @@ class _Fuser:
                 loop.terms.append(made)
             return terms[read]
 
-        for root in roots:
+        def is_full() -> bool:
+            return len(loop.inputs) + len(ends) >= _MOST_OPERANDS
+
+        ends: list[Read] = []
+        for root in takewhile(lambda _: not is_full(), roots):
             term(root)
+            ends.append(root)
         wanted = {root.base for root in roots}
         for op in order:  # It grows on the way.
             for follower in self._followers(op, computed[op], computed, wanted):
-                if follower.base not in computed and self._can_join(follower, loop.frame, terms):
+                is_new = follower.base not in computed
+                if is_new and not is_full() and self._can_join(follower, loop.frame, terms):
                     term(follower)
+                    ends += [] if isinstance(follower.base, Map) else [follower]
 
         repeatable = self._repeatable(computed)
         written: list[Op] = []
