@@ -152,3 +152,15 @@ def test_weights_that_wait_keep_their_gradient_through_a_large_table():
         rows = torch.tensor([[3, 4]])
         F.embedding_bag(rows, table, mode="sum", per_sample_weights=w * 2).sum().backward()
     assert w.grad.tolist() == [[32, 32]]
+
+
+def test_a_view_that_was_read_through_numpy_stays_in_the_graph():
+    w = torch.ones(3, requires_grad=True)
+    with gg.compiling():
+        head = (2 * w)[:2]
+        total = head.square().sum()
+        shared = head.detach().numpy()
+        head.retain_grad()
+        total.backward()
+        shared[0] = 7
+    assert (head.grad.tolist(), head.tolist()) == ([4, 4], [7, 2])

@@ -174,13 +174,16 @@ def _lend(evaluator: Evaluator, memory: Memory) -> None:
             expose(handle, shown(root.snapshot.tensor, handle.path).detach())
 
 
-def _take_back(memory: Memory, value: Tensor) -> None:
-    """Move `value`, which has just been replayed, to the memory that was lent out for it."""
-    snapshot = memory.root.snapshot
+def _take_back(memory: Memory, values: dict[Slot, Tensor]) -> None:
+    """Move a result and its views, just replayed, to the memory that was lent out for them."""
+    snapshot, whole = memory.root.snapshot, values[memory.root]
     if snapshot.is_stale():
-        torch.autograd.graph.increment_version(value)
-    value.data.copy_(snapshot.tensor)
-    value.data = snapshot.tensor
+        torch.autograd.graph.increment_version(whole)
+    whole.data.copy_(snapshot.tensor)
+    whole.data = snapshot.tensor
+    # Each view keeps its own node, since the replayed calls that read it lead there.
+    for handle in memory.handles.values():
+        values[handle.slot].data = shown(snapshot.tensor, handle.path)
 
 
 # The three ways to a real tensor: from a value, from a program, and from a replay.
@@ -354,8 +357,8 @@ def _realise_by_replay(evaluator: Evaluator, group: Sequence[Handle], attach: bo
             values = {slot: value.detach() for slot, value in values.items()}
         _moved_home(group, values)
         for memory in filter(_is_lent, moved):
-            _take_back(memory, values[memory.root])
-        moved = [m for m in moved if _is_lent(m) or values[m.root] is m.home]
+            _take_back(memory, values)
+        moved = [m for m in moved if values[m.root] is m.home]
         tensors = {}
         for handle in group:
             if handle not in computed:
