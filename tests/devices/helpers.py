@@ -1,3 +1,5 @@
+import inspect
+
 import torch
 
 import gradgrad as gg
@@ -26,3 +28,8 @@ def assert_steps_as_eager(compiled, loss, batches, parameters):
             for weight in parameters:
                 weight.mul_(0.95)
     torch.testing.assert_close(found, expected)
+
+
+def without_numpy(moves):
+    """Those moves of a random loop that also work on a GPU, whose memory NumPy cannot share."""
+    return [move for move in moves if "numpy" not in inspect.getsource(move)]
