@@ -183,9 +183,9 @@ class TrainingLoop:
                 for weight in filter(self.fates.settle, step.weights):
                     for deposit in self.fates.history(weight).pending:
                         deposit.is_read = True
-        watches_closure = self.on_step(optimizer, closure) and closure is not None
+        watches_closure = self.on_step(optimizer, closure)
         self._kernels.suspended = step.is_known
-        if not watches_closure:
+        if closure is None or not watches_closure:
             return None
 
         def watched(*args: Any, **kwargs: Any) -> Any:
