@@ -7,7 +7,8 @@ import torch
 
 import gradgrad as gg
 from gradgrad._compile import budget
-from gradgrad._compile.budget import Account
+from gradgrad._compile.budget import Account, Tally
+from gradgrad._record.work import PROBED
 from tests.compile.helpers import compiled_steps, network, penalty, points
 
 
@@ -49,7 +50,7 @@ def test_a_loop_that_settles_down_is_compiled_after_its_rest(built, monkeypatch)
 def test_each_rest_is_longer_than_the_last():
     account, rests = Account(), []
     for _ in range(24):
-        account.add(-100.0, {}, 10)
+        account.add(Tally(gain=-100.0), 10)
         if account.rest:
             rests.append(account.rest)
             account.rest = 0
@@ -98,3 +99,19 @@ def test_a_solvers_many_small_reads_do_not_end_the_compiling_of_its_steps(built)
                     assert (y[0, 0] * error).isfinite()
             y.sum().backward()
     assert "noting their calls had cost more" not in run.explain()
+
+
+def test_the_probes_of_the_first_few_sizes_start_no_rest():
+    account = Account()
+    for _ in range(5):
+        tally = Tally(gain=-9e5, probed=PROBED.total - 1e6)
+        account.add(tally, 100)
+    assert not account.rest
+
+
+def test_a_rest_from_heavy_calls_takes_fewer_of_them():
+    light, heavy = Account(), Account()
+    for _ in range(8):
+        light.add(Tally(gain=-1e4, work=1e3), 10)
+        heavy.add(Tally(gain=-1e4, work=1e5), 10)
+    assert light.rest > 50 * heavy.rest > 0

@@ -13,7 +13,7 @@ the whole *span* from one backward pass to the next has an account too.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -51,6 +51,17 @@ _ALLOWANCE, _MOST_IDLE = 1.2e7, 6
 _ANNOUNCED = 2e6
 
 
+@dataclass(eq=False, kw_only=True)
+class Tally:
+    """What a step or a span has come to so far."""
+
+    gain: float = 0.0
+    work: float = 0.0  # Of its recordings, in eager mode.
+    # For each structure that is still without a program, what that would have saved.
+    promises: dict[Usage, float] = field(default_factory=dict)
+    probed: float = field(default_factory=lambda: PROBED.total)  # Before it began.
+
+
 class Account:
     def __init__(self) -> None:
         self.balance = 0.0
@@ -66,21 +77,23 @@ class Account:
         """What one step may lose before it is given up. Much of that is only lost once."""
         return _OVERDRAFT * 2**self._rests + max(self.balance, 0)
 
-    def add(self, gain: float, promises: Mapping[Usage, float], calls: int) -> None:
-        """A step of so many noted `calls` has ended."""
-        self._calls = max(calls, 1)
+    def add(self, tally: Tally, calls: int) -> None:
+        """A step or a span of so many noted `calls` has ended."""
+        gain, self._calls = tally.gain, max(calls, 1)
         if gain > 0:
             self.balance = min(max(self.balance, 0) + gain, _MOST_CREDIT)
             self._losses = self._waits = self._rests = 0
             return
         self.balance, self._waits = self.balance + gain, self._waits + 1
-        # Noting has its price, so a program that is still far off is waited for at rest.
-        if gain + sum(promises.values()) <= 0 or self._waits >= _PATIENCE:
+        # Probes end once the sizes are known, and programs come. If that takes long, rest anyway.
+        hoped_for = PROBED.total - tally.probed + sum(tally.promises.values())
+        if gain + hoped_for <= 0 or self._waits >= _PATIENCE:
             self._losses += 1
             limit = 0 if self._losses >= _PATIENCE else -_DEBT
             if self.balance < limit and self._losses > _WARMING:
-                self._start_rest()
-                for usage, promise in promises.items():
+                # What only the first steps lost would not be lost again after the rest.
+                self.start_rest(min(-self.balance, -_PATIENCE * gain), tally.work / self._calls)
+                for usage, promise in tally.promises.items():
                     usage.forgone += promise * self.rest / self._calls
 
     def rests_for_a_step(self) -> bool:
@@ -88,12 +101,8 @@ class Account:
         is_resting, self.rest = self.rest > 0, max(self.rest - self._calls, 0)
         return is_resting
 
-    def give_up(self, gain: float) -> None:
-        self.balance = gain
-        self._start_rest()
-
-    def _start_rest(self) -> None:
-        calls = -self.balance * _REST_PER_DEBT * 2**self._rests / _EAGER_CALL
+    def start_rest(self, debt: float, work_of_a_call: float) -> None:
+        calls = debt * _REST_PER_DEBT * 2**self._rests / max(work_of_a_call, _EAGER_CALL)
         self.rest, self.balance = min(int(calls) + 1, _LONGEST_REST), 0.0
         # It takes two steps to see a structure repeat, and one more for its program to gain.
         self._losses, self._rests = _PATIENCE - 4, min(self._rests + 1, 16)
@@ -101,13 +110,10 @@ class Account:
 
 
 @dataclass(eq=False)
-class Step:
+class Step(Tally):
     """What has happened in one step."""
 
     account: Account | None = None  # Known from its first noted call.
-    gain: float = 0.0
-    # For each structure that is still without a program, what that would have saved.
-    promises: dict[Usage, float] = field(default_factory=dict)
     programs: list[tuple[Built, tuple[int, ...]]] = field(default_factory=list)
     obstacle: Untraceable | None = None  # The first.
     has_eager_work: bool = False  # Whether a recording that was worth a program had none.

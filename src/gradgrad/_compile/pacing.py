@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from gradgrad._compile.budget import WAKING, Account, Budget, Meter, Step
+from gradgrad._compile.budget import WAKING, Account, Budget, Meter, Step, Tally
 from gradgrad._compile.evaluation import Evaluator
-from gradgrad._compile.programs import Usage
 from gradgrad._compile.report import CompileReport
 from gradgrad._record.derivatives import HISTORY
 from gradgrad._trace.refusal import Untraceable
@@ -23,14 +22,13 @@ _FRAMES = 32
 _OUR_FOLDER = str(Path(__file__).parents[1] / "_")
 
 
-class _Span:
+class _Span(Tally):
     """The steps since the last backward pass."""
 
     def __init__(self, account: Account, noted: int) -> None:
-        self.account, self.noted = account, noted
-        self.gain, self.steps = 0.0, 0
+        super().__init__()
+        self.account, self.noted, self.steps = account, noted, 0
         self.has_noted = self.has_history = False
-        self.promises: dict[Usage, float] = {}
 
 
 class Pacer:
@@ -77,7 +75,8 @@ class Pacer:
         del step.programs[: -1 if span else 0]  # A long step must not collect them for ever.
         if span is None or -(span.gain + self._gain()) < span.account.overdraft():
             return True
-        span.account.give_up(span.gain + step.gain)
+        calls = max(self._recorder.noted - span.noted, 1)
+        span.account.start_rest(-span.gain - step.gain, (span.work + step.work) / calls)
         span.gain = step.gain = 0.0
         self._rest(span.account)
         return False
@@ -91,14 +90,18 @@ class Pacer:
         )
         is_whole_span = trains and not (span and span.steps)
         if step.account and not step.has_rested and (gain > 0 or not is_whole_span):
-            step.account.add(gain, step.promises, noted - self._noted)
+            step.account.add(step, noted - self._noted)
         if span is not None:
-            span.gain, span.steps = span.gain + gain, span.steps + 1
+            span.gain, span.work, span.steps = (
+                span.gain + gain,
+                span.work + step.work,
+                span.steps + 1,
+            )
             for usage, promise in step.promises.items():
                 span.promises[usage] = span.promises.get(usage, 0.0) + promise
             span.account.trains |= trains
             if trains and span.has_noted and not span.account.rest:
-                span.account.add(span.gain, span.promises, noted - span.noted)
+                span.account.add(span, noted - span.noted)
         if trains:
             self._span = self._resting = None
         self._clear_steps += 1
@@ -112,7 +115,8 @@ class Pacer:
         """Add this call of a compiled function to its account. Any program counts as a gain."""
         account = account or Account()
         has_gained = self._evaluator.step.programs and self._report.refusal is None
-        account.add(1.0 if has_gained else min(self._gain(), -1.0), {}, self._recorder.noted)
+        gain = 1.0 if has_gained else min(self._gain(), -1.0)
+        account.add(Tally(gain=gain, work=self._evaluator.step.work), self._recorder.noted)
         return account
 
     def add_obstacle(self, reason: Untraceable, uncompiled: bool) -> None:
