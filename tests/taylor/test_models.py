@@ -85,6 +85,15 @@ def test_the_laplacian_of_a_model(name, prepare):
     assert_laplacian_is_right(MODELS[name]().double(), prepare)
 
 
+@pytest.mark.parametrize("name", ["vmap", "convolutional"])
+def test_inside_a_backward_pass_that_wants_other_gradients(name):
+    model, x, found = MODELS[name]().double(), torch.randn(2, 3, dtype=torch.float64), []
+    scale = torch.ones(1, requires_grad=True)
+    (doubled := 2 * scale).register_hook(lambda _: found.append(gg.laplacian(model)(x)))
+    torch.autograd.grad(doubled.sum(), scale)
+    assert_near(found[0], by_differences(gg.jacobian(model), x).diagonal(0, -2, -1).sum(-1))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript():
     model = tanh_network(3, 4, 4, 1)

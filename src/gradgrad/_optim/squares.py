@@ -19,6 +19,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from gradgrad._autodiff.roots import is_added_term
 from gradgrad._effects.walk import upstream
 from gradgrad._optim.weights import real_parts
+from gradgrad._torch.engine import call_node
 from gradgrad._torch.interception import without_function_modes
 from gradgrad._torch.nodes import Saved, kind_of, results_of
 from gradgrad._trace.tracer import current_tracer
@@ -115,7 +116,7 @@ class _Coefficients:
                 continue
             kind, edges, term = _kind(node), self._edges(node), self._terms[node]
             if self._is_linear(node):
-                found = _backward(node, *map(known.get, range(len(results_of(node)))))
+                found = call_node(node, *map(known.get, range(len(results_of(node)))))
                 for edge, coefficient in zip(edges, found, strict=True):
                     if edge is not None and coefficient is not None and not is_added_term(edge[0]):
                         self._add(edge, coefficient, term)
@@ -146,7 +147,7 @@ class _Coefficients:
             ):
                 break
             one = torch.ones(result.shape, dtype=result.dtype, device=result.device)
-            pairs = zip(self._edges(node), _backward(node, one), strict=True)
+            pairs = zip(self._edges(node), call_node(node, one), strict=True)
             edge, slope = next((inner, slope) for inner, slope in pairs if inner)
             factor = factor * slope
         return edge, factor
@@ -226,11 +227,6 @@ _SQUARES: dict[str, Callable[[_Coefficients, Node, Tensor], _Square | None]] = {
     "MseLoss": _Coefficients.mse_loss,
     **dict.fromkeys(_PRODUCTS, _Coefficients.product),
 }
-
-
-def _backward(node: Any, *coefficients: Tensor | None) -> tuple[Any, ...]:
-    found = node(*coefficients)
-    return found if isinstance(found, tuple) else (found,)
 
 
 def _exponent(node: Node) -> float | None:

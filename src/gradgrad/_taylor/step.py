@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradgrad._taylor.jets import Algebra, Jet
+from gradgrad._torch.engine import call_node
 from gradgrad._torch.nodes import Edges, Metadata, Saved, results_of
 
 FAST = 2  # The highest degree of growth; see `growth.py`.
@@ -74,8 +75,7 @@ class JetNode:
         """The node's backward on ones, before the engine would sum over broadcast axes."""
         result = self.results[0]
         ones = torch.ones((), dtype=result.dtype, device=result.device).expand(result.shape)
-        pulled = self.node(ones)  # type: ignore[operator]
-        return pulled if isinstance(pulled, tuple) else (pulled,)
+        return call_node(self.node, ones)
 
     def lead(self, channel: int, tensor: Tensor) -> tuple[int, ...]:
         """The axis of directions, if the channel has one."""

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import Node
 
+from gradgrad._torch.isolation import unobserved
 from gradgrad._torch.names import private
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -14,6 +16,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _RUN_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
 # The inputs of each backward pass that is running. On a GPU, its nodes run on other threads.
 _asked: dict[object, Any] = {}
+_running_pass = private("torch._C", "_current_graph_task_id", lambda: 0)
 
 
 # Each backward pass looks the engine up here.
@@ -50,6 +53,44 @@ def run_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, A
 def asked_edges() -> set[tuple[Node | None, int]]:
     """Where the backward passes that are running now have been asked for a gradient."""
     return {(node_of(x), x.output_nr) for inputs in [*_asked.values()] for x in inputs or ()}
+
+
+def call_node(node: Any, *seeds: Tensor | None) -> tuple[Any, ...]:
+    """What `node` sends along each of its edges, before the engine would sum over broadcast axes.
+
+    Inside `autograd.grad`, as when a checkpoint recomputes, a node leaves out every gradient that
+    the running pass has no use for. So there it is called from a pass of its own, which wants all.
+    """
+    found: list[Any] = []
+    grad = torch.is_grad_enabled()
+
+    def call() -> None:
+        with torch.set_grad_enabled(grad):
+            found.append(node(*seeds))
+
+    if _running_pass() < 0:
+        call()
+    else:
+        with unobserved(), torch.enable_grad():
+            leaf = torch.zeros((), device="cpu", requires_grad=True)
+            root, seed = _CallsBack.apply(leaf, call), leaf.detach()
+        # `backward()` would take the innermost function mode off the stack.
+        getattr(*ENGINE).run_backward(
+            (root,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    return found[0] if isinstance(found[0], tuple) else (found[0],)
+
+
+class _CallsBack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Callable[[], None]) -> Tensor:
+        ctx.call = call
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, seed: Tensor) -> tuple[None, None]:
+        ctx.call()
+        return None, None
 
 
 def saves_tensors(node: Node) -> bool:
