@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from gradgrad._backend import backends
 from gradgrad._ir.dump import DUMPED, STAGES
-from gradgrad._record import cursor, recording
+from gradgrad._record import cursor, recording, repeats
 from tests.devices import mock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -124,5 +124,6 @@ def dumped(built, capsys):
 
     before = set(DUMPED)
     DUMPED.update(STAGES)
+    repeats.PATTERNS.clear()  # The calls that are known so far were noted without their lines.
     yield read
     DUMPED.intersection_update(before)

@@ -20,10 +20,16 @@ _OWN_TOLERANCE, _SHARED_TOLERANCE = 1000, 10
 _LOOSEST = 0.03
 _JITTERS = (8, 64)
 _MARGIN = 30
+_FLOAT32 = torch.finfo(torch.float32).eps
 
 
-def difference(found: Results, evaluate: Evaluate, inputs: list[Tensor]) -> str | None:
-    """How `found` differs from `evaluate(inputs)`, or `None` if rounding explains all of it."""
+def difference(
+    found: Results, evaluate: Evaluate, inputs: list[Tensor], uses_float32: bool = False
+) -> str | None:
+    """How `found` differs from `evaluate(inputs)`, or `None` if rounding explains all of it.
+
+    With `uses_float32`, some step is computed in it, so even a float64 result is no more precise.
+    """
     expected = evaluate(inputs)
     pairs = {}
     for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
@@ -38,7 +44,7 @@ def difference(found: Results, evaluate: Evaluate, inputs: list[Tensor]) -> str 
     largest = max((sizes[i] for i, (_, y) in pairs.items() if _precision(y)), default=0.0)
     doubts = {}
     for index, (ours, theirs) in pairs.items():
-        unit = _precision(theirs)
+        unit = _precision(theirs) and max(_precision(theirs), _FLOAT32 * uses_float32)
         allowed = min(_OWN_TOLERANCE * unit, _LOOSEST) * sizes[index]
         if (gap := _gap(ours, theirs)) > allowed + _SHARED_TOLERANCE * unit * largest:
             doubts[index] = gap

@@ -43,10 +43,10 @@ class Compiling(Block):
         else:
             # The tracer takes a second to import.
             with without_collection():
-                from gradgrad._compile.session import Budget, Session, Target
+                from gradgrad._compile.session import BackendChoice, Budget, Session
 
             self._budget = self._budget or Budget()
-            target = Target(self._backend, self._cuda_graphs)
+            target = BackendChoice(self._backend, self._cuda_graphs)
             with Session(target, self._report, self._budget).entered():
                 yield
 

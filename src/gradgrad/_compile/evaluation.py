@@ -17,7 +17,7 @@ from gradgrad._autodiff.substitution import requiring_grad
 from gradgrad._backend.program import BadIndex
 from gradgrad._compile.budget import REPLAY, RUN, MayBuild, Step, replay_cost, saving
 from gradgrad._compile.freed import freed
-from gradgrad._compile.programs import Built, Request, Target, Usage, too_long, usage_of
+from gradgrad._compile.programs import BackendChoice, Built, Request, Usage, too_long, usage_of
 from gradgrad._compile.replays import replayed
 from gradgrad._compile.running import Run
 from gradgrad._compile.stages import WrongProgram
@@ -101,7 +101,7 @@ def behind(last: Iterable[Computation], *, attached: bool = True) -> set[Computa
 class Evaluator:
     """Computes the slots of `recorder`, and adds what that gains or costs to `step`."""
 
-    def __init__(self, recorder: Recorder, target: Target, may_build: MayBuild) -> None:
+    def __init__(self, recorder: Recorder, target: BackendChoice, may_build: MayBuild) -> None:
         self.recorder, self.target, self._may_build = recorder, target, may_build
         self.step = Step()
         self.era = next_serial()  # A backward pass frees graphs, so histories last one era.
@@ -240,11 +240,14 @@ class Evaluator:
                 replayed(recording, [recording.calls[i] for i in outputs], self.history)
                 raise
             else:
-                step.gain += built.work.saved - RUN
+                step.gain, step.work = (
+                    step.gain + built.work.saved - RUN,
+                    step.work + built.work.eager,
+                )
                 if not is_light:
                     step.programs.append((built, found[1]))
                 return computation
-        usage.has_run_eagerly = True
+        usage.has_run_eagerly, step.work = True, step.work + recording.work().eager
         if not is_light:
             step.has_eager_work = True
             if found is not None:

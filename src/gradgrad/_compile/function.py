@@ -136,7 +136,7 @@ class CompiledFunction:
         return detached(result)
 
     def _session(self) -> "Session":
-        from gradgrad._compile.session import Budget, Session, Target
+        from gradgrad._compile.session import BackendChoice, Budget, Session
 
         built: list[Any] = []
 
@@ -157,7 +157,7 @@ class CompiledFunction:
             built.append(calls)
             return True
 
-        target = Target(self._options.backend, self._options.cuda_graphs)
+        target = BackendChoice(self._options.backend, self._options.cuda_graphs)
         return Session(target, CompileReport(), Budget(), self._call.__code__, may_build)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:

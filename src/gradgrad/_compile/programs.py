@@ -30,7 +30,7 @@ _KEPT_REQUESTS = 16
 _WRONG_GUESSES = 8
 
 
-class Target(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: str
     cuda_graphs: bool
 
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     outputs: tuple[int, ...]
     attach: bool
     loss: int | None
-    target: Target
+    target: BackendChoice
     twins: int  # The version of their registry.
 
 

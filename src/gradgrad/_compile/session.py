@@ -17,7 +17,7 @@ from gradgrad._compile.backward import backward
 from gradgrad._compile.budget import Budget, MayBuild
 from gradgrad._compile.evaluation import Evaluator
 from gradgrad._compile.pacing import Pacer
-from gradgrad._compile.programs import Target
+from gradgrad._compile.programs import BackendChoice
 from gradgrad._compile.realising import Handover, realise, realise_leaves, realise_results
 from gradgrad._compile.report import CompileReport
 from gradgrad._effects.signals import deferrable_handlers, holding_signals
@@ -39,7 +39,7 @@ class Session:
 
     def __init__(
         self,
-        target: Target,
+        target: BackendChoice,
         report: CompileReport,
         budget: Budget,
         caller: CodeType | None = None,

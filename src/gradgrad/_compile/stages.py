@@ -194,9 +194,10 @@ class CompiledStage:
         if self.fused is not None:
             gradients = dict(zip(self.fused, results[self.count :], strict=True))
             found += map(gradients.get, range(len(self.sources)))  # type: ignore[arg-type]
+        dtypes = {value.dtype for node in self.graph.nodes for value in node.results if value}
         with replaying():
             given = [x.clone() if x.is_inference() else x.detach() for x in inputs]
-            how = difference(found, evaluate, given)
+            how = difference(found, evaluate, given, torch.float32 in dtypes)
             # The first call of a kernel is slow, which would flatter the report.
             while len(times) < _TIMINGS and sum(times) < _TIMING_SECONDS:
                 evaluate(given)

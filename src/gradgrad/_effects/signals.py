@@ -26,11 +26,11 @@ _install, _installed = SIGNALS.signal, SIGNALS.getsignal
 _NUMBERS = range(1, signal.NSIG)
 
 
-class _Held(threading.local):
+class _Holding(threading.local):
     depth = 0
 
 
-_held = _Held()
+_held = _Holding()
 PUT_OFF: dict[int, Callable[..., Any]] = {}
 # Functions that are too short to pay for `holding_signals`. Each calls `deliver` as it ends.
 BRIEF_SECTIONS: set[CodeType] = set()

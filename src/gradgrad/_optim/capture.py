@@ -10,7 +10,7 @@ from torch import Tensor
 from gradgrad._autodiff.scope import one_call
 from gradgrad._compile.budget import Budget
 from gradgrad._compile.eager import obstacle_to_recording
-from gradgrad._compile.programs import Target
+from gradgrad._compile.programs import BackendChoice
 from gradgrad._compile.report import CompileReport
 from gradgrad._compile.session import Session
 from gradgrad._optim.calls import Losses, OneCall, called
@@ -57,7 +57,7 @@ def capture(function: Callable[[], Any]) -> tuple[OneCall, CallRecording | None]
     if obstacle_to_recording() is not None:
         return called(function), None
     session = _Keeper(
-        Target("auto", False), CompileReport(), Budget(), capture.__code__, lambda *_: False
+        BackendChoice("auto", False), CompileReport(), Budget(), capture.__code__, lambda *_: False
     )
     losses = Losses()
     with losses, one_call(), session.entered():

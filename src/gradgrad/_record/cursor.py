@@ -32,12 +32,12 @@ class Turn:
         self.expected: Any = None  # The pattern of the call that last came next.
 
 
-class _Tree:
+class _Trails:
     def __init__(self) -> None:
         self.root, self.size = Turn(), 0
 
 
-_tree = _Tree()
+_tree = _Trails()
 
 
 def forget_trails() -> None:

@@ -60,7 +60,7 @@ def plan_channels(operators: Sequence[Polynomial]) -> ChannelPlan:
     if order > MAX_ORDER:
         raise ValueError(f"a derivative of order {order} is past the limit of order {MAX_ORDER}")
 
-    lower, top = _Span(), _Span()
+    lower, top = _Subspace(), _Subspace()
     waiting = [d for operator in operators for d in _derivatives(operator)]
     while waiting:
         if lower.add(polynomial := waiting.pop()):
@@ -90,7 +90,7 @@ def plan_channels(operators: Sequence[Polynomial]) -> ChannelPlan:
     return ChannelPlan(channels, seeds, list(map(recipe, operators)), recipe)
 
 
-class _Span:
+class _Subspace:
     """A space of polynomials in reduced echelon form: each basis element alone has its pivot."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from gradgrad._backend.codegen.code import INT, POINTER, VOID, Emitter, Int, Reg, Type
 from gradgrad._backend.codegen.maths import cast
-from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
+from gradgrad._backend.cpu.machine.kernel import Arguments, Kernel, Register, Strided
 from gradgrad._backend.cpu.processor import Processor
 
 HEADER = (
@@ -110,10 +110,10 @@ class AddThreads(Kernel):
 
             return code.loop(workers, add, [code.constant(0, kind)])[0]
 
-        def numbers(at: Sequence[Cursor], count: int) -> None:
+        def numbers(at: Sequence[Strided], count: int) -> None:
             at[0].pointer.store(total(at[1].pointer, Type(self.element, count)))
 
-        def lanes(at: Sequence[Cursor]) -> None:
+        def lanes(at: Sequence[Strided]) -> None:
             sums = total(at[1].pointer, Type("double", call.processor.lanes(8)))
             while sums.type.lanes > 1:
                 low, high = sums.pieces(sums.type.lanes // 2)

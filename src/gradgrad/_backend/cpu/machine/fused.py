@@ -16,7 +16,7 @@ from gradgrad._backend.cpu.library import (
     scalar_symbol,
     vector_symbol,
 )
-from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
+from gradgrad._backend.cpu.machine.kernel import Arguments, Kernel, Register, Strided
 from gradgrad._backend.cpu.processor import Processor
 
 
@@ -40,7 +40,7 @@ class Fused(Kernel):
         rows = call.read(Register.ROWS)
         reductions = [i for i, (_, combine) in enumerate(self.outputs) if combine in NEUTRAL]
 
-        def point(cursors: Sequence[Cursor], lane: Int, totals: Sequence[Reg]) -> list[Reg]:
+        def point(cursors: Sequence[Strided], lane: Int, totals: Sequence[Reg]) -> list[Reg]:
             values = self._values(call, cursors, lane)
             running = dict(zip(reductions, totals, strict=True))
             for i, (term, combine) in enumerate(self.outputs):
@@ -54,7 +54,7 @@ class Fused(Kernel):
                     running[i] = FUNCTIONS[combine](running[i], value)
             return list(running.values())
 
-        def lanes_at(cursors: Sequence[Cursor], lane: Int) -> None:
+        def lanes_at(cursors: Sequence[Strided], lane: Int) -> None:
             starts = [
                 code.constant(NEUTRAL[combine], self._type(self.terms[term][1]))
                 for term, combine in map(self.outputs.__getitem__, reductions)
@@ -85,7 +85,7 @@ class Fused(Kernel):
     def _type(self, dtype: torch.dtype) -> Type:
         return Type(ELEMENTS[dtype], self.lanes)
 
-    def _values(self, call: Arguments, cursors: Sequence[Cursor], lane: Int) -> list[Reg]:
+    def _values(self, call: Arguments, cursors: Sequence[Strided], lane: Int) -> list[Reg]:
         def load(i: int, kind: Type) -> Reg:
             if self.is_tiled[i]:
                 return cursors[i].pointer.at(lane * kind.itemsize).load(kind)

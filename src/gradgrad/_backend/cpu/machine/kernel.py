@@ -28,17 +28,17 @@ class Register(IntEnum):
     ADDERS = 11  # how many of the workers add up the sums of all
 
 
-class Cursor(NamedTuple):
+class Strided(NamedTuple):
     """An address, and its stride in bytes along each of the kernel's loops."""
 
     pointer: Reg
     strides: Sequence[Int]
 
-    def moved(self, axis: int, count: Int) -> "Cursor":
+    def moved(self, axis: int, count: Int) -> "Strided":
         stride = self.strides[axis]
         if isinstance(stride, int) and not stride:
             return self
-        return Cursor(self.pointer.at(count * stride), self.strides)
+        return Strided(self.pointer.at(count * stride), self.strides)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Arguments:
     registers: Reg
     fields: Reg
     extents: list[Int]
-    operands: list[Cursor]
+    operands: list[Strided]
     extras: list[Int]
 
     def register(self, index: Int) -> Reg:
@@ -60,7 +60,7 @@ class Arguments:
     def nest(
         self,
         axes: Sequence[int],
-        cursors: Sequence[Cursor],
+        cursors: Sequence[Strided],
         body: Callable[..., Sequence[Reg] | None],
         carried: Sequence[Reg] = (),
     ) -> list[Reg]:
@@ -74,7 +74,7 @@ class Arguments:
         return self.code.loop(self.extents[axes[0]], inner, carried)
 
     def blocks(
-        self, axis: int, most: int, cursors: Sequence[Cursor], body: Callable[..., Any]
+        self, axis: int, most: int, cursors: Sequence[Strided], body: Callable[..., Any]
     ) -> None:
         """`body(cursors, size)` for blocks of at most `most` that cover `axis`."""
         extent = self.extents[axis]
@@ -126,7 +126,7 @@ class Specialised(NamedTuple):
 
             extents = numbers(self.extents)
             operands = [
-                Cursor(registers.at(field() * 8).load(POINTER).at(field()), numbers(strides))
+                Strided(registers.at(field() * 8).load(POINTER).at(field()), numbers(strides))
                 for strides in self.strides
             ]
             extras = numbers(self.extras)

@@ -6,7 +6,7 @@ from functools import partial
 
 from gradgrad._backend.codegen.code import Int, Reg, Type
 from gradgrad._backend.codegen.storage import CACHE_LINE
-from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
+from gradgrad._backend.cpu.machine.kernel import Arguments, Kernel, Register, Strided
 from gradgrad._backend.cpu.machine.shuffles import lane_sums, transposed
 
 
@@ -33,8 +33,8 @@ class WeightProduct(Kernel):
         offsets = range(0, self.tile * number.itemsize, call.processor.vector_bytes)
         n = len(call.extents) - self.summed - 1
 
-        def block(cursors: Sequence[Cursor], height: int) -> None:
-            def step(at: Sequence[Cursor], *sums: Reg) -> list[Reg]:
+        def block(cursors: Sequence[Strided], height: int) -> None:
+            def step(at: Sequence[Strided], *sums: Reg) -> list[Reg]:
                 xs = [at[0].pointer.at(offset).load(vector) for offset in offsets]
                 for ahead in at[2:]:
                     ahead.pointer.prefetch()
@@ -49,7 +49,7 @@ class WeightProduct(Kernel):
             if self.streams:
                 # The next block of weights is `height` times as long as the row that a loop walks.
                 strides = [stride * height for stride in cursors[1].strides]
-                moving.append(Cursor(cursors[1].moved(n, height).pointer, strides))
+                moving.append(Strided(cursors[1].moved(n, height).pointer, strides))
             sums = iter(call.nest(range(n + 1, len(call.extents)), moving, step, zeros))
             for i in range(height):
                 for offset in offsets:
@@ -76,10 +76,10 @@ class RowProduct(Kernel):
         n = len(call.extents) - self.summed - 1
         m = n - 1
 
-        def block(cursors: Sequence[Cursor], height: int, width: int, offset: Int) -> None:
+        def block(cursors: Sequence[Strided], height: int, width: int, offset: Int) -> None:
             a, b, out = (c._replace(pointer=c.pointer.at(offset)) for c in cursors)
 
-            def step(at: Sequence[Cursor], *sums: Reg) -> list[Reg]:
+            def step(at: Sequence[Strided], *sums: Reg) -> list[Reg]:
                 lefts = [at[0].moved(m, i).pointer.load(vector) for i in range(height)]
                 before, after = iter(sums), []
                 for j in range(width):
@@ -93,8 +93,8 @@ class RowProduct(Kernel):
                 for i in range(height):
                     out.moved(m, i).moved(n, j).pointer.store(next(sums))
 
-        def rows(cursors: Sequence[Cursor], height: int) -> None:
-            def vectors(at: Sequence[Cursor], width: int) -> None:
+        def rows(cursors: Sequence[Strided], height: int) -> None:
+            def vectors(at: Sequence[Strided], width: int) -> None:
                 code.loop(self.tile // vector.lanes, lambda i: block(at, height, width, i * size))
 
             call.blocks(
@@ -123,8 +123,8 @@ class DotSum(Kernel):
         m = len(call.extents) - self.summed - 2
         n = m + 1
 
-        def block(cursors: Sequence[Cursor], height: int, width: int) -> None:
-            def step(at: Sequence[Cursor], i: Int, sums: Sequence[Reg]) -> list[Reg]:
+        def block(cursors: Sequence[Strided], height: int, width: int) -> None:
+            def step(at: Sequence[Strided], i: Int, sums: Sequence[Reg]) -> list[Reg]:
                 offset = i * call.processor.vector_bytes
                 for a, b in zip(at[::2], at[1::2], strict=True):
                     lefts = [a.moved(m, j).pointer.at(offset).load(vector) for j in range(height)]
@@ -133,7 +133,7 @@ class DotSum(Kernel):
                     sums = [left.fma(right, next(before)) for left in lefts for right in rights]
                 return list(sums)
 
-            def vectors(at: Sequence[Cursor], *sums: Reg) -> list[Reg]:
+            def vectors(at: Sequence[Strided], *sums: Reg) -> list[Reg]:
                 return code.loop(
                     self.tile // vector.lanes, lambda i, *sums: step(at, i, sums), sums
                 )
@@ -147,7 +147,7 @@ class DotSum(Kernel):
                 pointer = cursors[0].moved(m, i * run // width).moved(n, i * run % width).pointer
                 pointer.store(pointer.load(piece.type) + piece)
 
-        def rows(cursors: Sequence[Cursor], height: int) -> None:
+        def rows(cursors: Sequence[Strided], height: int) -> None:
             widest = 4 if call.processor.registers == 32 else 3
             call.blocks(n, widest, cursors, lambda at, width: block(at, height, width))
 
@@ -176,7 +176,7 @@ class PanelSum(Kernel):
         m, n = len(call.extents) - 2, len(call.extents) - 1
         rows, room = call.read(Register.ROWS), call.operands[1].pointer
 
-        def turn(b: Cursor, panel: Reg, width: int, column: Int, part: Int) -> None:
+        def turn(b: Strided, panel: Reg, width: int, column: Int, part: Int) -> None:
             start = b.moved(n, column).pointer.at(part * size)
             loaded = [
                 start.at(b.strides[n] // vector.lanes * i).load(vector) for i in range(vector.lanes)
@@ -185,11 +185,11 @@ class PanelSum(Kernel):
             for i, row in enumerate(transposed(loaded)):
                 corner.at(i * width * size).store(row)
 
-        def fill(b: Cursor, panel: Reg, width: int) -> None:
+        def fill(b: Strided, panel: Reg, width: int) -> None:
             parts = self.tile // vector.lanes
             code.loop(width, lambda j: code.loop(parts, partial(turn, b, panel, width, j)))
 
-        def step(a: Cursor, panel: Reg, width: int, row: Int, *sums: Reg) -> list[Reg]:
+        def step(a: Strided, panel: Reg, width: int, row: Int, *sums: Reg) -> list[Reg]:
             line, lefts = panel.at(row * (width * size)), a.pointer.at(row * number.itemsize)
             rights = [line.at(j * size).load(vector) for j in range(width)]
             before, after = iter(sums), []
@@ -198,7 +198,7 @@ class PanelSum(Kernel):
                 after += [left.fma(right, next(before)) for right in rights]
             return after
 
-        def block(panels: Sequence[Reg], width: int, at: Sequence[Cursor], height: int) -> None:
+        def block(panels: Sequence[Reg], width: int, at: Sequence[Strided], height: int) -> None:
             places = [
                 at[0].moved(m, i).moved(n, j).pointer for i in range(height) for j in range(width)
             ]
@@ -210,7 +210,7 @@ class PanelSum(Kernel):
             for place, total in zip(places, sums, strict=True):
                 place.store(place.load(vector) + total)
 
-        def columns(cursors: Sequence[Cursor], width: int) -> None:
+        def columns(cursors: Sequence[Strided], width: int) -> None:
             out, *pairs = cursors
             panels = [room.at(i * self.tile * width * size) for i in range(len(pairs) // 2)]
             for b, panel in zip(pairs[1::2], panels, strict=True):

@@ -8,7 +8,7 @@ from operator import add
 from typing import ClassVar
 
 from gradgrad._backend.codegen.code import INT, Int, Reg, Type
-from gradgrad._backend.cpu.machine.kernel import Arguments, Cursor, Kernel, Register
+from gradgrad._backend.cpu.machine.kernel import Arguments, Kernel, Register, Strided
 from gradgrad._backend.cpu.machine.shuffles import transposed
 
 
@@ -31,7 +31,7 @@ class ContiguousTransfer(Kernel):
         vector = Type(self.element, gcd(call.processor.lanes(max(size, 4)), self.tile))
         first, rows = call.read(Register.FIRST_ROW), call.read(Register.ROWS)
 
-        def move(cursors: Sequence[Cursor], lane: Int, masked: bool) -> None:
+        def move(cursors: Sequence[Strided], lane: Int, masked: bool) -> None:
             tile, array = (
                 cursors[0].pointer.at(lane * size),
                 cursors[1].pointer.at((first + lane) * size),
@@ -43,7 +43,7 @@ class ContiguousTransfer(Kernel):
                 array.store(tile.load(vector), mask)
 
         def run(masked: bool) -> None:
-            def feature(at: Sequence[Cursor]) -> None:
+            def feature(at: Sequence[Strided]) -> None:
                 code.loop(self.tile // vector.lanes, lambda i: move(at, i * vector.lanes, masked))
 
             call.nest(range(len(call.extents)), call.operands, feature)
@@ -73,7 +73,7 @@ class IndexedTransfer(Kernel):
         move = self._blocks if self.turns else self._numbers
         call.nest(range(len(call.extents) - 1), call.operands, lambda at: move(call, *at))
 
-    def _row(self, call: Arguments, array: Cursor, index: Cursor, lane: Int) -> Reg:
+    def _row(self, call: Arguments, array: Strided, index: Strided, lane: Int) -> Reg:
         stride, entries = call.extras
         last = call.read(Register.ROWS) - 1
         entry = index.pointer.at(last.intrinsic("smin", lane) * 8).load(INT)
@@ -82,10 +82,10 @@ class IndexedTransfer(Kernel):
             call.register(Register.BAD_INDEX).store(call.code.integer(1))
         return array.pointer.at(is_bad.select(0, entry) * stride)
 
-    def _numbers(self, call: Arguments, tile: Cursor, array: Cursor, index: Cursor) -> None:
+    def _numbers(self, call: Arguments, tile: Strided, array: Strided, index: Strided) -> None:
         number, last = Type(self.element), len(call.extents) - 1
 
-        def move(at: Sequence[Cursor]) -> None:
+        def move(at: Sequence[Strided]) -> None:
             if self.action == "load":
                 at[0].pointer.store(at[1].pointer.load(number))
             else:
@@ -93,11 +93,13 @@ class IndexedTransfer(Kernel):
 
         def row(lane: Int) -> None:
             ends = tile.pointer.at(lane * number.itemsize), self._row(call, array, index, lane)
-            call.nest([last], [Cursor(ends[0], tile.strides), Cursor(ends[1], array.strides)], move)
+            call.nest(
+                [last], [Strided(ends[0], tile.strides), Strided(ends[1], array.strides)], move
+            )
 
         call.code.loop(self.tile if self.action == "load" else call.read(Register.ROWS), row)
 
-    def _blocks(self, call: Arguments, tile: Cursor, array: Cursor, index: Cursor) -> None:
+    def _blocks(self, call: Arguments, tile: Strided, array: Strided, index: Strided) -> None:
         code, size = call.code, Type(self.element).itemsize
         lanes, width = call.processor.lanes(size), code.integer(call.extents[-1])
         vector = Type(self.element, lanes)
@@ -161,7 +163,7 @@ class ClearUnusedLanes(Kernel):
     def emit(self, call: Arguments) -> None:
         rows, vector = call.read(Register.ROWS), Type(self.element, self.tile)
 
-        def clear(at: Sequence[Cursor]) -> None:
+        def clear(at: Sequence[Strided]) -> None:
             used = call.code.first_lanes(rows, self.tile)
             at[0].pointer.store(used.select(at[0].pointer.load(vector), 0))
 
