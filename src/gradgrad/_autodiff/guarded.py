@@ -112,7 +112,7 @@ def guarded(function: Any) -> Any:
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         with MethodTape() as tape:
             output = function.forward(ctx, *args, **kwargs)
-        settle(ctx, function, Recomputation(tape, [(x, x) for x in tensors_in(args)]), args, output)
+        settle(ctx, function, tape, [(x, x) for x in tensors_in(args)], args, output)
         return output
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -121,7 +121,7 @@ def guarded(function: Any) -> Any:
             function.setup_context(draft, inputs, output)
         # An output has no graph yet, so what is computed from it here cannot be given one.
         pairs = [(y, None) for y in tensors_in(output)] + [(x, x) for x in tensors_in(inputs)]
-        settle(draft, function, Recomputation(tape, pairs), inputs, output)
+        settle(draft, function, tape, pairs, inputs, output)
         fill(ctx, held(draft))
 
     first = forward if is_old_style(function) else setup_context
@@ -130,13 +130,17 @@ def guarded(function: Any) -> Any:
     return type(function)(function.__name__, (function,), {**members, "__module__": __name__})
 
 
-def settle(ctx: Any, function: Any, replay: Recomputation, args: Any, output: Any) -> None:
-    """Make the context of a finished `forward` ready for `backward` and `jvp` below."""
+def settle(ctx: Any, function: Any, tape: MethodTape, pairs: Any, args: Any, output: Any) -> None:
+    """Make the context of a finished `forward` ready for `backward` and `jvp` below.
+
+    `pairs` are the inputs of a `Recomputation` of `tape`.
+    """
     call = Application(function, user_location())
     constant = {id(y) for y in getattr(ctx, "non_differentiable", None) or ()}
-    if (inputs := varying(args)) and (any(ctx.needs_input_grad) or in_forward_mode()):
+    moves = any(ctx.needs_input_grad) or in_forward_mode()
+    if moves and held(ctx).keys() - _MARKS and (inputs := varying(args)):
         differentiable = {id(y) for y in tensors_in(output)} - constant
-        if not _give_graphs(ctx, replay, args, keep=differentiable):
+        if not _give_graphs(ctx, Recomputation(tape, pairs), args, keep=differentiable):
             call = call._replace(hidden=inputs)
     if in_forward_mode():
         holders = {name for name, value in held(ctx).items() if tensors_in(value)}

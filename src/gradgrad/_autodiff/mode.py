@@ -160,7 +160,7 @@ def _any_requires_grad(values: Iterable[Any]) -> bool:
         if isinstance(value, torch.Tensor):
             if value.requires_grad:
                 return True
-        elif isinstance(value, list | tuple) and _any_requires_grad(value):
+        elif isinstance(value, (list, tuple)) and _any_requires_grad(value):
             return True
     return False
 

@@ -42,6 +42,7 @@ AT_A_KINK: dict[Any, Callable[..., Tensor | None]] = {}
 _NOTE, _ADDED = "gradgrad uses", "gradgrad added"
 # A root is forgotten after this many passes that free a graph, so that it keeps no data alive.
 _LIFE = 3
+_SEQUENCES = (list, tuple)
 
 
 class Uses:
@@ -126,7 +127,7 @@ def may_meet_a_root(func: Any, args: tuple[Any, ...], kwargs: Any) -> bool:
     """A quick test for while some root is alive. Most calls have nothing to do with it."""
     roots = thread.roots
     for x in args:
-        if id(x) in roots or isinstance(x, list | tuple):
+        if id(x) in roots or isinstance(x, _SEQUENCES):
             return True
     return bool(kwargs) or func in DIFFERENTIATES
 

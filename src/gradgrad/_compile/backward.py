@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from gradgrad._compile.budget import BACKWARD, RUN
+from gradgrad._compile.budget import BACKWARD, ENGINE, RUN
 from gradgrad._compile.evaluation import Computation, Evaluator, behind
 from gradgrad._compile.freed import second_backward
 from gradgrad._compile.programs import usage_of
@@ -48,7 +48,9 @@ def backward(
             recorder.obstruct(hidden_write())
             realise(evaluator, handles, whole=True)
             slots, spent = [], []
-        if not (rehearses or (slots and loss and _passes_directly(loss, request))):
+        if not rehearses and slots and loss and _passes_directly(loss, request):
+            evaluator.step.gain += ENGINE
+        elif not rehearses:
             tensors = dict(
                 zip((h.key for h in handles), map(evaluator.history, slots), strict=False)
             )

@@ -31,9 +31,10 @@ from gradgrad._trace.refusal import Untraceable
 # backward pass is to follow.
 MayBuild: TypeAlias = Callable[[Recording, Usage, bool], bool | Untraceable]
 
-# What the recorder's own Python costs.
-_SHORT_NOTE, _FULL_NOTE, _ESCAPE, _REPLAYED_CALL = 3.0, 25.0, 5.0, 8.0
-RUN, REPLAY, WAKING = 40.0, 150.0, 40.0
+# What the recorder's own Python costs, beyond what the mode would cost while it rests.
+_SHORT_NOTE, _FULL_NOTE, _ESCAPE, _REPLAYED_CALL = 4.0, 50.0, 1.0, 10.0
+RUN, REPLAY, WAKING = 120.0, 250.0, 40.0
+ENGINE = 120.0  # What a backward pass saves if it needs no engine.
 # A backward pass takes about twice the work of what it differentiates.
 BACKWARD = 2
 

@@ -37,7 +37,7 @@ from gradgrad._trace.refusal import Untraceable
 _SMALL = 64
 # A recording whose program would save less than this, such as a solver's test of its step size, is
 # compiled only once it has been replayed very often.
-_LIGHT, _OFTEN = 1.5 * RUN, 128 * REPLAY
+_LIGHT, _OFTEN = RUN / 2, 128 * REPLAY
 
 _is_watched = watcher()
 _requires_grad = attrgetter("requires_grad")

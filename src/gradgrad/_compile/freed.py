@@ -21,6 +21,7 @@ class _Freed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.is_freed = True  # The recorder starts no step from such a tensor.
         return make()
 
     @staticmethod

@@ -50,9 +50,11 @@ def running_frames() -> Iterator[FrameType]:
 
 def user_location() -> Location:
     """The innermost line of the user's code that is running now."""
-    for frame in running_frames():
-        if is_user_file(frame.f_code.co_filename):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(file := frame.f_code.co_filename):
+            return Location(file, frame.f_lineno)
+        frame = frame.f_back
     return Location("<unknown>", 0)
 
 

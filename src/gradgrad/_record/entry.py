@@ -25,6 +25,7 @@ from gradgrad._record import (
     optimizers,
     scripts,
     subclasses,
+    unwatched,
 )
 from gradgrad._record.mode import RecordingMode, recording_mode
 from gradgrad._record.recorder import Recorder
@@ -33,7 +34,7 @@ from gradgrad._torch import transforms
 from gradgrad._torch.hooks import MODULE_HOOK_SETUP, ModuleHooks
 from gradgrad._torch.nodes import CheckpointHooks
 from gradgrad._torch.observers import ANOMALY_SWITCH, STARTS, dynamo_switches
-from gradgrad._torch.optimizers import ADAM
+from gradgrad._torch.optimizers import ADAM, CLIPPING, FETCH
 from gradgrad._torch.parallel import shard_hooks
 from gradgrad._torch.scripts import SCRIPT_TYPES
 
@@ -117,8 +118,11 @@ _for_subclasses.add(Tensor, "as_subclass", lambda original: subclasses.as_subcla
 
 _for_loops.add(record_function, "__enter__", optimizers.wrap_label_enter)
 _for_loops.add(record_function, "__exit__", optimizers.wrap_label_exit)
-_for_loops.add(torch.optim.Optimizer, "zero_grad", optimizers.wrap_zero_grad)
-_for_loops.add(nn.Module, "zero_grad", optimizers.wrap_zero_grad)
+_for_loops.add(torch.optim.Optimizer, "zero_grad", unwatched.wrap_zero_grad)
+_for_loops.add(nn.Module, "zero_grad", unwatched.wrap_zero_grad)
+for _place in CLIPPING:
+    _for_loops.add(*_place, unwatched.wrap_clipping)
+_for_loops.add(*FETCH, unwatched.wrap_fetch)
 _for_loops.add(ADAM, "adam", optimizers.wrap_adam)
 _for_loops.add(threading.Thread, "start", observers.wrap_thread_start)
 _for_loops.add(signals.SIGNALS, "signal", signals.wrap_signal)

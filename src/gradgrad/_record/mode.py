@@ -1,6 +1,6 @@
 """The function mode that decides, for each torch call, whether it waits or runs at once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from types import FunctionType
@@ -27,6 +27,7 @@ from gradgrad._effects.calls import (
     values_among,
 )
 from gradgrad._effects.writes import may_write
+from gradgrad._record.bystanders import bystanders
 from gradgrad._record.derivatives import HISTORY
 from gradgrad._record.nesting import Abandoned
 from gradgrad._record.outcomes import CannotWait, NeedsValues
@@ -43,7 +44,8 @@ from gradgrad._record.recorder import Recorder
 from gradgrad._record.repeats import PATTERNS, learn, note_again
 from gradgrad._record.rerooting import sources
 from gradgrad._record.rules import BY_SIGNATURE, RULES, Rule
-from gradgrad._record.templates import LITERALS, Constant, Parts
+from gradgrad._record.snapshots import may_change
+from gradgrad._record.templates import Constant, Parts
 from gradgrad._torch import kernels, placeholders
 from gradgrad._torch.dispatch import operands
 from gradgrad._torch.functions import base_of
@@ -66,8 +68,6 @@ from gradgrad._torch.tracing import set_grad_enabled
 from gradgrad._trace.refusal import Untraceable
 
 _PLAIN = frozenset({Tensor, nn.Parameter, Placeholder})
-_SIMPLE = frozenset({int, float, slice, torch.Size, *LITERALS})
-_LONG_LIST = 64
 _FACTORIES = frozenset(spellings("zeros ones full eye arange linspace tensor scalar_tensor"))
 _DRAWS = frozenset(spellings("rand randn randint randperm"))
 _DRAWS_BY_TENSORS = SAMPLERS.union(spellings("rand_like randn_like randint_like"))
@@ -105,7 +105,8 @@ class RecordingMode(TwinMode):
     def __init__(self, recorder: Recorder, on_new_class: Callable[[], None]) -> None:
         super().__init__()
         self.recorder, self._on_new_class = recorder, on_new_class
-        self._classes: set[type] = set(_PLAIN)
+        self._classes: set[type] = set(_PLAIN)  # Of the tensors that it has met.
+        self._real: set[type] = {Tensor, nn.Parameter}  # Those that are no placeholder's.
 
     def __torch_function__(
         self,
@@ -144,17 +145,21 @@ class RecordingMode(TwinMode):
                 return func(*args, **kwargs) if kwargs else func(*args)
         is_selective = not (recorder.notes_all or recorder.nestings)
         if func in _OWN_STATE:
-            is_plain = id(args[0]) not in HANDLES and (is_selective or func is not _MAKES_A_LEAF)
-            if is_plain and func == _SETS_GRAD:
-                note_gradient(*args)
-        else:
-            is_plain = is_selective and _only_reads(func) and func not in TWINS and _are_data(args)
-            is_plain = is_plain and not (
-                kwargs and ("out" in kwargs or not _are_data(kwargs.values()))
-            )
-        if is_plain:
-            recorder.escapes += 1
-            return func(*args, **kwargs) if kwargs else func(*args)
+            if id(args[0]) not in HANDLES and (is_selective or func is not _MAKES_A_LEAF):
+                if func == _SETS_GRAD:
+                    note_gradient(*args)
+                recorder.escapes += 1
+                return func(*args, **kwargs) if kwargs else func(*args)
+        elif is_selective and (tensors := bystanders(func, args, kwargs, self._real)) is not None:
+            writes, has_twin = _habits(func, registry_version())
+            writes = writes or (kwargs and ("out" in kwargs or "inplace" in kwargs))
+            if not (writes and (recorder.savers or recorder.detaches)):
+                recorder.escapes += 1
+                if writes:
+                    may_change(tensors)
+                if has_twin or (following.roots and may_meet_a_root(func, args, kwargs)):
+                    return self._eagerly(func, types, args, kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
         if scope.eager or _is_watched():
             recorder.let_through()
             return _twin_handler(self, func, types, args, kwargs)
@@ -173,6 +178,7 @@ class RecordingMode(TwinMode):
                 return result
         if not self._classes.issuperset(map(type, parts.tensors)):
             self._classes.update(map(type, parts.tensors))
+            self._real = {kind for kind in self._classes if not issubclass(kind, Placeholder)}
             self._on_new_class()
         if func not in DIFFERENTIATES and not self._waits(func, parts.tensors):
             return self._at_once(func, types, args, kwargs, parts)
@@ -376,24 +382,10 @@ def _updates_weights(func: Any, tensors: Sequence[Tensor]) -> bool:
     return not sets_a_flag and (first or all(x.is_leaf for x in bases))
 
 
-def _are_data(items: Iterable[Any]) -> bool:
-    """Whether nothing in `items` waits or has a history, as in the calls that load a batch."""
-    for item in items:
-        kind = type(item)
-        if kind is Tensor:
-            if item.requires_grad:
-                return False
-        elif kind is tuple or (kind is list and len(item) < _LONG_LIST):
-            if not _are_data(item):
-                return False
-        elif kind not in _SIMPLE and kind.__module__ != "numpy":
-            return False
-    return True
-
-
 @lru_cache(4096)
-def _only_reads(func: Any) -> bool:
-    return type(func) is not FunctionType and not _may_write(func)
+def _habits(func: Any, _version: int) -> tuple[bool, bool]:
+    """Whether `func` may write to its arguments, and whether it may need a twin."""
+    return _may_write(func), func in TWINS or func in SQUARES or type(func) in _OPAQUE
 
 
 @lru_cache(4096)

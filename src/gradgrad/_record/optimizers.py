@@ -77,27 +77,8 @@ def wrap_label_exit(original: Any) -> Any:
     return leave
 
 
-def wrap_zero_grad(original: Any) -> Any:
-    def zero_grad(owner: Any, set_to_none: bool = True) -> None:
-        if set_to_none is not True or (mode := recording_mode(even_resting=True)) is None:
-            return original(owner, set_to_none)
-        mode.recorder.escapes += 1
-        try:
-            pop_function_mode()
-            if not isinstance(owner, Optimizer) or is_profiling():
-                return original(owner, set_to_none)
-            for group in owner.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
-            return None
-        finally:
-            push_function_mode(mode)
-
-    return zero_grad
-
-
 def wrap_label_enter(original: Any) -> Any:
-    """An optimizer's label costs as much as a small update, and only a profiler reads it."""
+    """Such a label costs as much as a small update, and only a profiler reads it."""
 
     def enter(label: Any) -> Any:
         label.is_skipped = label.name.startswith(LABELS) and not is_profiling()

@@ -52,6 +52,11 @@ _LOOKUPS = frozenset(
 )
 
 
+def may_start(func: Any) -> bool:
+    """Whether `func` can start a recording, given a real tensor that requires grad."""
+    return torch.is_grad_enabled() or func in _LAYERS
+
+
 class Host(Protocol):
     def compute(self, slot: Slot) -> None:
         """Give `slot` its `data`."""
@@ -128,12 +133,10 @@ class Recorder:
             return False
         if self.notes_all or self.nestings:
             return True
-        if not torch.is_grad_enabled() and func not in _LAYERS:
+        if not may_start(func):
             return False
         with without_function_modes():
-            # Do not note `total += loss`, a number with a history: its terms have had their
-            # backward pass, and noting it would keep their inputs alive.
-            return any(x.requires_grad and (x.dim() or x.grad_fn is None) for x in tensors)
+            return any(map(_may_be_trained, tensors))
 
     def may_note(self, opens: bool = True) -> bool:
         """Ask before noting a call. With `opens`, it may be the first call of a step."""
@@ -449,6 +452,16 @@ class Recorder:
             for save in self.savers:
                 for x in dense:
                     save(x, statistics or _is_count(x))
+
+
+def _may_be_trained(x: Tensor) -> bool:
+    """Do not note `total += loss`, or an accuracy: noting them would keep their inputs alive.
+
+    Their terms have had their backward pass. A single number with a history is taken for one such.
+    """
+    if not x.requires_grad or (node := x.grad_fn) is None:
+        return x.requires_grad
+    return x.dim() > 0 and not hasattr(node, "is_freed")
 
 
 def _is_count(tensor: Tensor) -> bool:

@@ -25,6 +25,7 @@ from gradgrad._torch.tracing import version
 
 next_serial = itertools.count(1).__next__
 by_serial, is_spent = attrgetter("serial"), attrgetter("spent")
+_shape, _numbers = attrgetter("layout.shape"), attrgetter("numbers")
 _KEPT_STRUCTURES = 512
 
 
@@ -141,12 +142,7 @@ class Recording:
 
     def __init__(self, calls: Sequence[Slot], inputs: Sequence[Slot], structure: Structure) -> None:
         self.calls, self.inputs, self.structure = calls, inputs, structure
-        numbers: list[Any] = []
-        for slot in inputs:
-            numbers += slot.layout.shape
-        for slot in calls:
-            numbers += slot.numbers
-        self.numbers = tuple(numbers)
+        self.numbers = tuple(itertools.chain(*map(_shape, inputs), *map(_numbers, calls)))
         if DUMPED:
             structure.lines = [slot.where for slot in calls]
 

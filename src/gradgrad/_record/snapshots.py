@@ -2,8 +2,8 @@
 
 A noted call may run after `optimizer.step()`, so it needs the old contents. A version number cannot
 tell when to copy them: a write through `.data`, NumPy, DLPack or C++ does not raise it, and one on
-another thread is over before anyone here hears of it. So the copy is made at once. That of a small
-tensor is a string of bytes, which takes less time to make and to compare than a torch call does.
+another thread is over before anyone here hears of it. So the copy is made at once. On the host it
+is a string of bytes, which takes less time to make and to compare than a torch call does.
 
 All of this must run with function modes off.
 """
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gradgrad._record.layouts import Layout
-from gradgrad._torch.memory import RAM, is_lent, other_threads
+from gradgrad._torch.memory import RAM, is_at, is_lent, other_threads
 from gradgrad._torch.placeholders import PLAIN, plain
 from gradgrad._torch.tracing import storage_id, version
 
@@ -38,10 +38,14 @@ _KEPT_MEMORIES = 4096
 def may_change(tensors: Iterable[Tensor] | None = None) -> None:
     """Something may be about to write to `tensors`, or, by default, to anything."""
     _log.clock += 1
-    if tensors is None or len(_log.memories) > _KEPT_MEMORIES:
-        _log.everything, _log.memories = _log.clock, {}
-    else:
-        _log.memories.update(dict.fromkeys(map(storage_id, tensors), _log.clock))
+    if tensors is not None and len(_log.memories) <= _KEPT_MEMORIES:
+        try:
+            for tensor in tensors:
+                _log.memories[storage_id(tensor)] = _log.clock
+            return
+        except RuntimeError:  # It has no memory of its own, as a sparse tensor has none.
+            pass
+    _log.everything, _log.memories = _log.clock, {}
 
 
 class Snapshot:
@@ -61,14 +65,14 @@ class Snapshot:
         self._bytes: Any = None
         self._copy: Any = None
         self._checked, self.compared = _log.clock, 0
+        if layout.is_flat and start and not tensor.is_neg():
+            self._bytes = RAM[start : start + layout.bytes]
         if self.node is not None:
             # A write, or `detach_`, would give the tensor itself another history.
             with torch.enable_grad():
                 self._linked = plain(tensor).clone()
             self._copy = self._linked.detach()
-        elif layout.is_flat and layout.bytes <= SMALL_BYTES and start and not tensor.is_neg():
-            self._bytes = RAM[start : start + layout.bytes]
-        else:
+        elif self._bytes is None:
             self._copy = tensor if borrows and not tensor.is_cpu else plain(tensor).detach().clone()
 
     def holds(self, thoroughly: bool = False) -> bool:
@@ -76,19 +80,23 @@ class Snapshot:
         tensor, start = self.tensor, self._address
         if version(tensor) != self.version or tensor.data_ptr() != start:
             return False
-        if (then := self._bytes) is not None:
-            return RAM[start : start + len(then)] == then
         if self.node is not None and tensor.grad_fn is not self.node:
             return False
+        then, size = self._bytes, self.layout.bytes
+        if then is not None and size <= SMALL_BYTES:
+            return RAM[start : start + size] == then
         if self._copy is tensor or not self._is_suspect(thoroughly):
             return True
-        self.compared += self.layout.bytes
-        now, then = plain(tensor), self._copy
-        is_same = now.shape == then.shape and now.dtype is then.dtype
-        if is_same and (torch.equal(now, then) or torch.allclose(now, then, 0, 0, equal_nan=True)):
-            self._checked = _log.clock
-            return True
-        return False
+        self.compared += size
+        is_same = self._equals_the_copy() if then is None else is_at(start, then)
+        self._checked = _log.clock if is_same else self._checked
+        return is_same
+
+    def _equals_the_copy(self) -> bool:
+        now, then = plain(self.tensor), self._copy
+        if now.shape != then.shape or now.dtype is not then.dtype:
+            return False
+        return torch.equal(now, then) or torch.allclose(now, then, 0, 0, equal_nan=True)
 
     def _is_suspect(self, thoroughly: bool) -> bool:
         tensor = self.tensor
@@ -136,9 +144,11 @@ class Snapshot:
 
     def current(self) -> Tensor | None:
         """The contents as they were, to be read at once. `None` if the tensor is overwritten."""
-        if self.holds(True):
-            return self.tensor if type(self.tensor) in PLAIN and self._bytes else self.contents()
-        return None if self.is_overwritten() else self.contents()
+        if not self.holds(True):
+            return None if self.is_overwritten() else self.contents()
+        # Another thread may refill a batch while a long program reads it.
+        is_safe = self._copy is None and (self.layout.bytes <= SMALL_BYTES or not other_threads())
+        return self.tensor if is_safe and type(self.tensor) in PLAIN else self.contents()
 
     def overwrite(self, stand_in: Tensor) -> None:
         """Do to `stand_in`, which has the old contents, what has been done to the tensor since."""

@@ -15,6 +15,11 @@ RAM = (ctypes.c_char * sys.maxsize).from_address(0)
 other_threads = import_module("_thread")._count
 
 
+def is_at(address: int, contents: bytes) -> bool:
+    """Whether the memory at `address` has these `contents`. It copies nothing."""
+    return contents.startswith((ctypes.c_char * len(contents)).from_address(address))
+
+
 def _other_users(tensor: Tensor) -> int:
     """How many other tensors are on the same memory."""
     storage = tensor.untyped_storage()

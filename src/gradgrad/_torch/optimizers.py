@@ -19,7 +19,13 @@ from gradgrad._torch.names import private
 from gradgrad._torch.tracing import TensorGuards
 
 STEP_LABEL = "Optimizer.step#"
-LABELS = (STEP_LABEL, "Optimizer.zero_grad#")
+LABELS = (STEP_LABEL, "Optimizer.zero_grad#", "enumerate(DataLoader)#")
+# A script may have imported the public functions by name before any block opened.
+CLIPPING = [
+    *((nn.utils, name) for name in ("clip_grad_norm_", "clip_grad_value_")),
+    *((nn.utils.clip_grad, name) for name in ("_get_total_norm", "_clip_grads_with_norm_")),
+]
+FETCH = private("torch.utils.data._utils.fetch", "_MapDatasetFetcher", object), "fetch"
 ADAM = import_module("torch.optim.adam")
 is_profiling = private("torch._C._autograd", "_profiler_enabled", lambda: True)
 

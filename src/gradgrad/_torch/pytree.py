@@ -1,6 +1,6 @@
 """PyTorch's pytrees, which know the containers that users and other libraries have registered."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -29,20 +29,37 @@ __all__ = [
 ]
 
 
+# PyTorch's own walk takes ten times as long, so the commonest nodes and leaves are handled here.
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    if type(tree) in (tuple, list) and all(isinstance(item, Tensor) for item in tree):
-        return list(tree)
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    _add_tensors((tree,), found)
+    return found
+
+
+def _add_tensors(items: Iterable[Any], found: list[Tensor]) -> None:
+    for item in items:
+        kind = type(item)
+        if kind is tuple or kind is list or kind is dict:
+            _add_tensors(item.values() if kind is dict else item, found)
+        elif isinstance(item, Tensor):
+            found.append(item)
+        elif kind not in _ATOMS:
+            found += [leaf for leaf in tree_leaves(item) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     """`tree`, with each tensor replaced by `change(tensor)` and other leaves kept."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([map_tensors(change, item) for item in tree])
+    if kind is dict:
+        return {key: map_tensors(change, item) for key, item in tree.items()}
     if isinstance(tree, Tensor):
         return change(tree)
-    # The commonest containers, at a tenth of the cost.
-    if type(tree) in (tuple, list):
-        return type(tree)([map_tensors(change, item) for item in tree])
-    return None if tree is None else tree_map_only(Tensor, change, tree)
+    return tree if kind in _ATOMS else tree_map_only(Tensor, change, tree)
 
 
 def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Any], Any]]:

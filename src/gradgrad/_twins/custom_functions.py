@@ -17,7 +17,7 @@ from gradgrad._autodiff import guarded
 from gradgrad._autodiff.mode import expand, higher_order, is_active
 from gradgrad._autodiff.patches import patch
 from gradgrad._autodiff.registry import TWINS, twin_of
-from gradgrad._autodiff.tape import MethodTape, Recomputation, as_one_step, varying
+from gradgrad._autodiff.tape import MethodTape, as_one_step, varying
 from gradgrad._ir.location import user_location
 from gradgrad._torch import functions
 from gradgrad._torch.functorch import transforms_active
@@ -90,8 +90,8 @@ def _apply_old_style(function: Any, args: tuple[Any, ...]) -> Any:
             f"{user_location()}: {function.__name__} changes an input in place, so it needs a "
             "`setup_context` to run under torch.func. Give it one, or a twin with `gg.register`."
         )
-    replay = Recomputation(tape, list(zip(tensors_in(detached), tensors_in(args), strict=True)))
-    guarded.settle(draft, function, replay, args, output)
+    pairs = list(zip(tensors_in(detached), tensors_in(args), strict=True))
+    guarded.settle(draft, function, tape, pairs, args, output)
     contents = guarded.held(draft)
     outputs = output if isinstance(output, tuple) else (output,)
     operands = (*args, *outputs, *tensors_in(contents))
