@@ -11,6 +11,7 @@ from gradgrad._backend.codegen.listings import remembered
 from gradgrad._backend.codegen.plans import InPyTorch, Plans, schedule_for
 from gradgrad._backend.codegen.tensors import UnexpectedInput, is_dense
 from gradgrad._backend.cpu.assemble.plan import Bound, Listing, Plan, listing_of
+from gradgrad._backend.cpu.gaussians import with_wide_gaussians
 from gradgrad._backend.cpu.machine.kernel import Kernel, Register, Specialised
 from gradgrad._backend.cpu.processor import Processor, host
 from gradgrad._backend.cpu.target import CpuTarget
@@ -148,4 +149,6 @@ def native_program(graph: Graph, processor: Processor | None = None) -> Program:
         return Replay(graph)  # it reads memory as PyTorch's kernels lay it out
     if cut := first_data_size(graph):
         return Split(graph, cut, lambda part: native_program(part, processor))
+    if (processor or host()).is_slow_on_subnormals:
+        graph = with_wide_gaussians(graph)
     return Native(widened(graph), processor)

@@ -28,6 +28,11 @@ class Processor:
         return "windows" in self.triple
 
     @property
+    def is_slow_on_subnormals(self) -> bool:
+        """Intel's are. Only AMD's have SSE4a."""
+        return self.triple.startswith("x86") and not self._has("sse4a")
+
+    @property
     def fork(self) -> str:
         """What starts a team of threads. Intel's OpenMP runtime for Windows lacks GNU's names."""
         return "__kmpc_fork_call" if self.is_windows else "GOMP_parallel"
