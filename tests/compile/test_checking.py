@@ -12,6 +12,12 @@ from tests.compile.helpers import assert_trains_alike, network, penalty, points,
 DROPPED = "has dropped the program"
 
 
+def test_a_float32_step_in_a_float64_loss_is_no_alarm():
+    x = points(50, 9).requires_grad_()
+    weighted = lambda x: x * torch.arange(450.0).view_as(x).cos()  # noqa: E731
+    torch.testing.assert_close(gg.compile(weighted, strict=True)(x), weighted(x), rtol=1e-6, atol=0)
+
+
 def planted(monkeypatch, spoil):
     """Every program that is built gives `spoil(its results)`."""
     build = backends.build

@@ -66,11 +66,13 @@ def test_setting_a_model_up_is_no_obstacle():
     assert "obstacle" not in run.explain()
 
 
-def test_a_stale_derivative_is_named_by_its_own_line():
+@pytest.mark.parametrize("sound_steps", [0, 3], ids=["replayed", "compiled"])
+def test_a_stale_derivative_is_named_by_its_own_line(sound_steps, built):
     model, x = network(), points().requires_grad_()
     with gg.compiling(), pytest.raises(gg.errors.StaleGraphError) as caught:
-        (rate,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        with torch.no_grad():
-            model[0].weight.mul_(2)
-        rate.sum().backward()
+        for step in range(sound_steps + 1):
+            (rate,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            if step == sound_steps:
+                torch.nn.init.ones_(model[0].weight)
+            rate.sum().backward()
     assert f"built by autograd at {__file__}:{caught.tb.tb_lineno - 3}" in str(caught.value)

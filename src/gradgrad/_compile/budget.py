@@ -34,6 +34,7 @@ MayBuild: TypeAlias = Callable[[Recording, Usage, bool], bool | Untraceable]
 # What the recorder's own Python costs, beyond what the mode would cost while it rests.
 _SHORT_NOTE, _FULL_NOTE, _ESCAPE, _REPLAYED_CALL = 4.0, 50.0, 1.0, 10.0
 RUN, REPLAY, WAKING = 120.0, 250.0, 40.0
+INPUT = 15.0  # To copy one, to compare it, and to hand it its gradient.
 ENGINE = 120.0  # What a backward pass saves if it needs no engine.
 # A backward pass takes about twice the work of what it differentiates.
 BACKWARD = 2

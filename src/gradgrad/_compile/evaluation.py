@@ -15,7 +15,7 @@ from torch import Tensor
 from gradgrad._autodiff.registry import registry_version
 from gradgrad._autodiff.substitution import requiring_grad
 from gradgrad._backend.program import BadIndex
-from gradgrad._compile.budget import REPLAY, RUN, MayBuild, Step, replay_cost, saving
+from gradgrad._compile.budget import INPUT, REPLAY, RUN, MayBuild, Step, replay_cost, saving
 from gradgrad._compile.freed import freed
 from gradgrad._compile.programs import BackendChoice, Built, Request, Usage, too_long, usage_of
 from gradgrad._compile.replays import replayed
@@ -240,10 +240,8 @@ class Evaluator:
                 replayed(recording, [recording.calls[i] for i in outputs], self.history)
                 raise
             else:
-                step.gain, step.work = (
-                    step.gain + built.work.saved - RUN,
-                    step.work + built.work.eager,
-                )
+                step.gain += built.work.saved - RUN - INPUT * len(recording.inputs)
+                step.work += built.work.eager
                 if not is_light:
                     step.programs.append((built, found[1]))
                 return computation

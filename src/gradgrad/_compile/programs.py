@@ -150,6 +150,7 @@ def _traced(
     cheaper = rewritten(structure, numbers, labels, request.outputs)
     trace, outputs, account = cheaper or (Trace(structure, numbers, labels), [], "")
     tracer, count = trace.tracer, len(structure.forms)
+    lines = [slot.where for slot in recording.calls]
     try:
         if cheaper is None:
             if structure.weight > HEAVIEST:
@@ -170,7 +171,7 @@ def _traced(
             traced,
             build,
             trace.symbols,
-            lambda x, n: structure.replay(x[:count], n, request.outputs),
+            lambda x, n: structure.replay(x[:count], n, request.outputs, lines=lines),
             usage_of(structure).has_run_eagerly,
         )
         # Float16 gradients of a unit seed may underflow before a scaler's factor can lift them.

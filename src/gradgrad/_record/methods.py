@@ -25,17 +25,22 @@ from gradgrad._torch.placeholders import clean_slate, pop_function_mode, push_fu
 
 _ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv matmul pow"
 _METHODS = """__neg__ __getitem__ sum mean square pow sqrt exp log sin cos tanh sigmoid abs norm
-view reshape flatten squeeze unsqueeze expand transpose permute t add sub mul div matmul detach"""
+view reshape flatten squeeze unsqueeze expand transpose permute t add sub mul div matmul detach
+to float clone contiguous repeat expand_as view_as unbind chunk relu clamp masked_fill index_add
+__lt__ __le__ __gt__ __ge__"""
 _ATTRIBUTES: dict[str, Callable[[Layout], Any]] = {
     "shape": attrgetter("shape"),
     "dtype": attrgetter("form.dtype"),
     "device": attrgetter("form.device"),
+    "is_cuda": lambda layout: layout.form.device.type == "cuda",
     "ndim": lambda layout: len(layout.shape),
 }
 _QUERIES: dict[str, Callable[[Layout], Any]] = {
     "size": attrgetter("shape"),
     "numel": attrgetter("numel"),
     "dim": _ATTRIBUTES["ndim"],
+    "is_floating_point": attrgetter("form.dtype.is_floating_point"),
+    "is_complex": attrgetter("form.dtype.is_complex"),
 }
 
 

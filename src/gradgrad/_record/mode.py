@@ -152,7 +152,7 @@ class RecordingMode(TwinMode):
                 return func(*args, **kwargs) if kwargs else func(*args)
         elif is_selective and (tensors := bystanders(func, args, kwargs, self._real)) is not None:
             writes, has_twin = _habits(func, registry_version())
-            writes = writes or (kwargs and ("out" in kwargs or "inplace" in kwargs))
+            writes = writes or bool(kwargs and ("out" in kwargs or "inplace" in kwargs))
             if not (writes and (recorder.savers or recorder.detaches)):
                 recorder.escapes += 1
                 if writes:

@@ -349,7 +349,7 @@ class Recorder:
         """
         for index, low, high in outcome.bounds:
             slot = slots[index]
-            if slot.op is None and slot.layout.numel and not slot.snapshot.tensor.is_cuda:
+            if slot.op is None and slot.layout.numel and slot.layout.form.device.type != "cuda":
                 if slot.extent is None:
                     with without_function_modes():
                         least, most = torch.aminmax(slot.snapshot.tensor)

@@ -54,31 +54,32 @@ class _Pattern:
         # Whether every number has been an operand that a program can take as an input.
         self.ignores_numbers = False
         self.calls: dict[tuple[Any, ...], _KnownCall] = {}
-        # Of the calls that no rule has looked at, by their forms in place of layouts and numbers.
-        self.ops: dict[tuple[Any, ...], tuple[NotedOp, type[Tensor]]] = {}
+        # By forms in place of layouts, and by numbers only if a rule has looked at those.
+        self.by_forms: dict[tuple[Any, ...], _KnownCall] = {}
 
     def add(self, key: tuple[Any, ...], known: _KnownCall) -> _KnownCall:
         if len(self.calls) >= _KEPT_CALLS:
-            self.calls = {}
+            self.calls, self.by_forms = {}, {}
         self.calls[key] = known
         return known
 
     def for_other_sizes(self, key: tuple[Any, ...], numbers: tuple[Any, ...]) -> _KnownCall | None:
         """A neighbour list, say, gives most calls new sizes at each step."""
-        if (found := self.ops.get(_by_forms(key))) is None:
+        like = self.by_forms.get(_by_forms(key, None)) or self.by_forms.get(_by_forms(key, numbers))
+        if like is None:
             return None
-        (op, kind), layouts = found, key[2:]
+        op, layouts, numbers = like.op, key[2:], numbers if like.numbers is None else like.numbers
         try:
             outcome = outcome_or_stop(op, layouts, numbers)
         except CannotWait:
             return None
         if outcome.written or outcome.draw is not None or op.raises:
             return None
-        return self.add(key, _known_call(op, outcome, kind, layouts, numbers, None))
+        return self.add(key, _known_call(op, outcome, like.kind, layouts, numbers, like.numbers))
 
 
-def _by_forms(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    return key[0], *[layout.form for layout in key[2:]]
+def _by_forms(key: tuple[Any, ...], numbers: tuple[Any, ...] | None) -> tuple[Any, ...]:
+    return key[0], numbers, *[layout.form for layout in key[2:]]
 
 
 def _known_call(
@@ -186,11 +187,10 @@ def learn(recorder: Recorder, func: Any, args: Any, kwargs: Any, has_rule: bool)
         pattern.calls, pattern.ignores_numbers = {}, False
     layouts, own = tuple(map(_layout, noted.slots)), tuple(noted.numbers)
     key = settings(), pattern.ignores_numbers or numbers, *layouts
-    pattern.add(
-        key, _known_call(noted.op, noted.outcome, noted.kind, layouts, own, None if is_own else own)
-    )
-    if is_own and not has_rule:
-        pattern.ops[_by_forms(key)] = noted.op, noted.kind
+    known = _known_call(noted.op, noted.outcome, noted.kind, layouts, own, None if is_own else own)
+    pattern.add(key, known)
+    if is_own or has_rule:
+        pattern.by_forms[_by_forms(key, numbers if has_rule else None)] = known
 
 
 class _GuardWriter:

@@ -1,3 +1,4 @@
+import itertools
 import os
 from dataclasses import replace
 
@@ -92,10 +93,11 @@ def test_an_interrupted_write_leaves_nothing(folder, monkeypatch):
 
 def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT", 25_000)
+    monkeypatch.setattr(cache, "_writes", itertools.count(cache._WRITES_FOR_A_TRIM - 4))
     for age, key in enumerate("abcd"):
         cache.write(key, bytes(10_000))
         os.utime(folder / f"{key}.kernel", (age, age))
     (folder / "notes.txt").write_bytes(bytes(50_000))
     assert cache.read("a") == bytes(10_000)
-    cache.trim()
-    assert sorted(path.name for path in folder.iterdir()) == ["a.kernel", "d.kernel", "notes.txt"]
+    cache.write("e", bytes(10_000))
+    assert sorted(path.name for path in folder.iterdir()) == ["a.kernel", "e.kernel", "notes.txt"]

@@ -1,6 +1,7 @@
 """Kernels and listings on disk, a file for each. Any failure here costs a recompile and no more."""
 
 import hashlib
+import itertools
 import os
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import sympy
 import torch
 
 LIMIT = 128 << 20
+_writes, _WRITES_FOR_A_TRIM = itertools.count(), 512
 _DIGEST = hashlib.sha256().digest_size
 
 
@@ -59,6 +61,9 @@ def write(key: str, code: bytes) -> None:
             os.replace(partial, folder() / f"{key}.kernel")
         finally:
             Path(partial).unlink(missing_ok=True)
+    # Listing a full cache takes longer than most compiles, so a process does that rarely.
+    if next(_writes) % _WRITES_FOR_A_TRIM == 0:
+        trim()
 
 
 def trim() -> None:

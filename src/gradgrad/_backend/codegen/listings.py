@@ -53,7 +53,6 @@ def remembered(
     if key is not None:
         with suppress(Exception):
             disk.write(key, _pickled(listing, constants, kinds))
-            disk.trim()
     return listing
 
 

@@ -145,6 +145,4 @@ def load(kernels: Iterable[Compilable], processor: Processor) -> Addresses:
             _recent.append(new := _Library(objects, processor))
             for kernel in objects:
                 libraries[kernel] = _loaded[kernel, processor] = new
-        if missing:
-            disk.trim()
         return Addresses(libraries)
