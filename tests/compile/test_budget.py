@@ -109,6 +109,15 @@ def test_the_probes_of_the_first_few_sizes_start_no_rest():
     assert not account.rest
 
 
+def test_a_burst_of_probes_does_not_end_the_compiling_of_a_simulation(built):
+    model = network().requires_grad_(False)
+    with gg.compiling() as run:
+        for step in range(12):
+            PROBED.total += 3e6 * (step == 5)
+            penalty(model, points(300)).item()
+    assert "noting their calls had cost more" not in run.explain()
+
+
 def test_a_rest_from_heavy_calls_takes_fewer_of_them():
     light, heavy = Account(), Account()
     for _ in range(8):

@@ -13,11 +13,14 @@ from gradgrad._compile.budget import WAKING, Account, Budget, Meter, Step, Tally
 from gradgrad._compile.evaluation import Evaluator
 from gradgrad._compile.report import CompileReport
 from gradgrad._record.derivatives import HISTORY
+from gradgrad._record.work import PROBED
 from gradgrad._trace.refusal import Untraceable
 
 # In calls. A rest that waits for a backward pass, or for a profiler to end, looks again after this.
 _LONG_STEP = 1 << 16
 _OBSTRUCTED_STEPS = 16  # After so many evaluations, an obstacle is a thing of the past.
+# Probes come in a burst when sizes start to vary, and then end. This share of them is no debt.
+_FORGIVEN = 0.8
 _FRAMES = 32
 _OUR_FOLDER = str(Path(__file__).parents[1] / "_")
 
@@ -73,30 +76,27 @@ class Pacer:
         """If the span has already lost too much, start a rest without waiting for its end."""
         span, step = self._span, self._evaluator.step
         del step.programs[: -1 if span else 0]  # A long step must not collect them for ever.
-        if span is None or -(span.gain + self._gain()) < span.account.overdraft():
+        if span is None:
+            return True
+        debt = -span.gain - self._gain() - _FORGIVEN * (PROBED.total - span.probed)
+        if debt < span.account.overdraft():
             return True
         calls = max(self._recorder.noted - span.noted, 1)
-        span.account.start_rest(-span.gain - step.gain, (span.work + step.work) / calls)
-        span.gain = step.gain = 0.0
+        span.account.start_rest(debt, (span.work + step.work) / calls)
+        span.gain, step.gain, span.probed = 0.0, 0.0, PROBED.total
         self._rest(span.account)
         return False
 
     def close_step(self, trains: bool) -> None:
-        step, gain, span, noted = (
-            self._evaluator.step,
-            self._gain(),
-            self._span,
-            self._recorder.noted,
-        )
+        step, span, noted = self._evaluator.step, self._span, self._recorder.noted
+        gain = self._gain()
         is_whole_span = trains and not (span and span.steps)
         if step.account and not step.has_rested and (gain > 0 or not is_whole_span):
             step.account.add(step, noted - self._noted)
         if span is not None:
-            span.gain, span.work, span.steps = (
-                span.gain + gain,
-                span.work + step.work,
-                span.steps + 1,
-            )
+            span.gain += gain
+            span.work += step.work
+            span.steps += 1
             for usage, promise in step.promises.items():
                 span.promises[usage] = span.promises.get(usage, 0.0) + promise
             span.account.trains |= trains

@@ -208,12 +208,14 @@ def _index(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 @_rule(*spellings("masked_select"))
 def _masked_select(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) != 2 or kwargs or args[1].dtype is not torch.bool or not args[0].dim():
+    if len(args) != 2 or kwargs or args[1].dtype is not torch.bool:
         return NotImplemented
     x, mask = args
     pairs = zip(reversed(mask.shape), reversed(x.shape), strict=False)
-    if mask.dim() > x.dim() or any(own not in (1, wanted) for own, wanted in pairs):
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
         return NotImplemented
+    if (shape := torch.broadcast_shapes(x.shape, mask.shape, (1,))) != x.shape:
+        x = _noted(recorder, Tensor.expand, x, shape)
     # Along the axes that the mask lacks, each slice is picked from alike.
     mask = recorder.contents(mask).expand(x.shape[-max(mask.dim(), 1) :])
     picked = _noted(recorder, Tensor.__getitem__, x, (..., *mask.nonzero(as_tuple=True)))
