@@ -115,7 +115,7 @@ def test_a_burst_of_probes_does_not_end_the_compiling_of_a_simulation(built):
         for step in range(12):
             PROBED.total += 3e6 * (step == 5)
             penalty(model, points(300)).item()
-    assert "noting their calls had cost more" not in run.explain()
+    assert "10 of 12 evaluations compiled" in run.explain()
 
 
 def test_a_rest_from_heavy_calls_takes_fewer_of_them():

@@ -87,7 +87,8 @@ class Session:
             self._realise_the_sound(recorder.placeholders.live())
             if not has_raised:
                 raise
-        if self.evaluator.step.has_computed and not recorder.caller:
+        step = self.evaluator.step
+        if (step.has_computed or step.has_rested) and not recorder.caller:
             self.pacer.close_step(trains=False)
 
     @holding_signals
