@@ -65,6 +65,13 @@ def assert_deploys(outputs, energy, folder, packaged):
 PACKAGED = pytest.param(True, marks=pytest.mark.sweep)
 
 
+def test_a_sum_keeps_its_factor_where_inductor_cannot_drop_it():
+    a, c = torch.randn(3, 3), torch.randn(3, 3)
+    program = gg.export(lambda a, c: torch.add(a @ a, c, alpha=-2).sub(c, alpha=3), (a, c))
+    assert not any("alpha" in node.kwargs for node in program.graph.nodes)
+    torch.testing.assert_close(program.module()(a, c), a @ a - 5 * c)
+
+
 @pytest.mark.parametrize("packaged", [False, PACKAGED])
 def test_a_residual(packaged, tmp_path):
     net = tanh_network(2, 8, 8, 1)

@@ -16,6 +16,7 @@ from gradgrad._torch.pytree import tree_unflatten
 
 aten = torch.ops.aten
 
+_SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
 
@@ -37,7 +38,7 @@ def portable(
     graph = replace(
         graph,
         inputs=[*graph.inputs, *graph.constants],
-        nodes=[new for node in graph.nodes for new in _for_any_size(node)],
+        nodes=[new for node in graph.nodes for new in _portably(node)],
         constants={},
     )
     names = _hold(holder, [*call.weights, *call.graph.constants.values()], owner)
@@ -67,8 +68,8 @@ def portable(
     return holder, run
 
 
-def _for_any_size(node: Node) -> Iterator[Node]:
-    """`node` in PyTorch's operators, with the traced meaning even where a size is 0 or 1."""
+def _portably(node: Node) -> Iterator[Node]:
+    """`node` in PyTorch's operators, with the traced meaning at any size and under AOTInductor."""
     if node.op is torch.ops.gradgrad.refuse_if.default:
         condition, _, message = node.args
         holds = Value((), torch.bool, condition.device)
@@ -76,8 +77,17 @@ def _for_any_size(node: Node) -> Iterator[Node]:
         yield Node(aten._assert_async.msg, (holds, message), {}, ())
     elif node.op is aten.reshape.default or node.op in _SQUEEZES:
         yield Node(aten.reshape.default, (node.args[0], [*node.results[0].shape]), {}, node.results)  # type: ignore[union-attr]
+    elif node.op in _SUMS and node.kwargs.get("alpha", 1) != 1 and _is_like_result(node, 1):
+        # Inductor turns `add(a @ b, c, alpha=k)` into `addmm(c, a, b)`, and so loses the factor.
+        first, second = node.args
+        yield Node(aten.mul.Tensor, (second, node.kwargs["alpha"]), {}, (term := replace(second),))
+        yield Node(node.op, (first, term), {}, node.results)
     else:
         yield node
+
+
+def _is_like_result(node: Node, place: int) -> bool:
+    return getattr(node.args[place], "dtype", None) is node.results[0].dtype  # type: ignore[union-attr]
 
 
 def _hold(holder: nn.Module, tensors: Sequence[Tensor], owner: Any) -> list[tuple[str, str]]:
