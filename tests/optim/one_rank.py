@@ -1,6 +1,7 @@
 """One of two ranks, each with half of the points. Arguments: the rank, and a shared folder."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed.nn  # Imported later, it would keep the group's threads
 from torch import nn
 
 import gradgrad as gg
+from gradgrad._optim import marquardt
 
 METHODS = gg.optim.LBFGS, gg.optim.Broyden, gg.optim.GaussNewton
 
@@ -24,8 +26,9 @@ def trained(make, rows, wrap=lambda model: model):
         loss.backward()
         return loss
 
-    # GaussNewton's corrections magnify rounding, and the ranks add up in another order.
-    loss = make(model.parameters(), max_iter=2 if make is gg.optim.GaussNewton else 8).step(closure)
+    # The ranks add up in another order, and a long mix of corrections magnifies that rounding.
+    with mock.patch.object(marquardt, "_MOST_CORRECTIONS", 2):
+        loss = make(model.parameters(), max_iter=8).step(closure)
     return torch.cat([nn.utils.parameters_to_vector(model.parameters()).detach(), loss[None]])
 
 
