@@ -390,6 +390,8 @@ def test_compiled_loss_and_scan():
     assert_sound(gg.check(loss, torch.randn(3, 4, 2, requires_grad=True)))
 
 
+# In a loop, that derivative would be stale from the second step on.
+@pytest.mark.parametrize("check_both_ways", ["function"], indirect=True)
 def test_fresh_derivative_from_outside():
     model, x = mlp(), points()
     slope = d(model(x), x)

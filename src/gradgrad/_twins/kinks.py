@@ -19,12 +19,27 @@ def _nan_unless_zero(direction: Tensor) -> Tensor:
     return symmetric_map(lambda x: x.masked_fill(x != 0, torch.nan), direction)
 
 
+class _UnlessFlat(Rule):
+    """Forward mode makes its NaN before the square is known. A backward pass then leaves it out."""
+
+    @staticmethod
+    def forward(x: Tensor, uses: Uses) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+        return None if ctx.options[0].is_flat else cotangent, None
+
+    jvp = nestable(lambda options, inputs, tangent, _: _UnlessFlat.apply(tangent, *options))
+
+
 def _slope_jvp(
     options: Any, inputs: Sequence[Tensor], by_vector: Any, by_step: Any, *_: Any
 ) -> Any:
     terms = [] if by_vector is None else [_Slope.apply(by_vector, inputs[1], *options)]
     if by_step is not None:
-        terms.append(inputs[0] * (0 if options[1].is_flat else _nan_unless_zero(by_step)))
+        bend = inputs[0] * (0 if options[1].is_flat else _nan_unless_zero(by_step))
+        terms.append(_UnlessFlat.apply(bend, options[1]))
     return sum(terms[1:], terms[0])
 
 
