@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import torch
 
@@ -30,6 +31,9 @@ def assert_steps_as_eager(compiled, loss, batches, parameters):
     torch.testing.assert_close(found, expected)
 
 
-def without_numpy(moves):
-    """Those moves of a random loop that also work on a GPU, whose memory NumPy cannot share."""
-    return [move for move in moves if "numpy" not in inspect.getsource(move)]
+def fit_for_a_gpu(moves):
+    """Those moves of a random loop that also work on a GPU.
+
+    NumPy cannot share its memory, and a bad index there is an assertion that nobody can catch.
+    """
+    return [move for move in moves if not re.search("numpy|IndexError", inspect.getsource(move))]

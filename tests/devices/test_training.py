@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradgrad as gg
-from tests.devices.helpers import without_numpy
+from tests.devices.helpers import fit_for_a_gpu
 from tests.optim.cases import d, network
 from tests.optim.fits import OPTIMIZERS, loss_of, step
 from tests.record import loops
@@ -27,7 +27,7 @@ STEPS = 8  # A program is built, then captured, and then replayed a few times.
 def test_a_random_loop_in_cuda_graphs(seed, kernels, way, cuda, monkeypatch, request):
     if kernels == "PyTorch's":
         request.getfixturevalue("without_inductor")
-    monkeypatch.setattr(loops, "MOVES", without_numpy(loops.MOVES))
+    monkeypatch.setattr(loops, "MOVES", fit_for_a_gpu(loops.MOVES))
 
     def outcome(block, prepare=lambda losses: losses):
         with cuda:

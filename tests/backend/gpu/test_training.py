@@ -11,7 +11,7 @@ import gradgrad as gg
 from gradgrad._backend.gpu.driver import LoadedKernel
 from tests.backend.harness import Compiled
 from tests.devices import mock
-from tests.devices.helpers import assert_steps_as_eager, penalty, without_numpy
+from tests.devices.helpers import assert_steps_as_eager, fit_for_a_gpu, penalty
 from tests.optim.cases import d, network
 from tests.optim.fits import OPTIMIZERS, step
 from tests.oracles import tanh_network
@@ -168,7 +168,7 @@ def test_a_block_with_slices_of_its_points_says_what_it_ran(cuda, launches):
 @pytest.mark.parametrize("way", ["in a block", "with a compiled loss"])
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_loop(seed, way, cuda, monkeypatch, without_inductor):
-    monkeypatch.setattr(loops, "MOVES", without_numpy(loops.MOVES))
+    monkeypatch.setattr(loops, "MOVES", fit_for_a_gpu(loops.MOVES))
 
     def outcome(block, prepare=lambda losses: losses):
         with cuda:
