@@ -121,7 +121,7 @@ def _set_requires_grad(recorder: Recorder, func: Any, args: Any, kwargs: dict[st
     result = x if func is Tensor.requires_grad_ else None
     recorder.note_history_asked()
     with without_subclasses():
-        if wanted is True and x.requires_grad:
+        if wanted is x.requires_grad:
             return result
     recorder.slots([x])
     if recorder.nestings and wanted is True and is_users_call(["gradgrad._record"]):
