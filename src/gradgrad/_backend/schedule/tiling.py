@@ -28,6 +28,9 @@ _SAVED = 4  # an element is made in the tile that needs it
 _REGION = 1000
 _TINY = 64
 _CACHED_FEATURES = 4096  # of one value; a tile of larger ones leaves the cache
+# Points become groups only if they are many. A few groups are rather a short axis of an image, and
+# taking them would leave most of its rows among the features.
+_FEWEST_POINTS = 32
 _STORED_FEATURES = 65_536  # a tile of larger ones goes to memory, and saves nothing
 _SCALAR_STEP = 40_000  # a step this short is faster without rows than as a Python loop
 
@@ -170,7 +173,8 @@ class _Chooser:
         tilings = dict.fromkeys(_candidates(seed))
         trials = [self._spread(seed, t) for t in tilings if t.rows and _fits(seed, t)]
         others = dict.fromkeys(t for trial in trials for t in _regrouped(seed, trial))
-        return trials + [self._spread(seed, t) for t in others if t not in tilings]
+        many = (t for t in others if self.estimate(counts(seed, t)[0]) >= _FEWEST_POINTS)
+        return trials + [self._spread(seed, t) for t in many if t not in tilings]
 
     def _spread(self, seed: Op, tiling: Tiling) -> dict[Op, Tiling]:
         found, queue = {seed: tiling}, deque([seed])
