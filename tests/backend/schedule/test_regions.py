@@ -110,3 +110,15 @@ def test_the_directions_of_a_large_forward_pass_are_the_rows_of_each_points_grou
     x, directions = torch.randn(35, 30, 64).double(), torch.randn(48, 35, 30, 64).double()
     compiled = Compiled(curvature, x, directions, dynamic=False).check()
     assert (35, 48) in [(region.groups, region.rows) for region in compiled.regions]
+
+
+def test_a_short_axis_of_an_image_does_not_become_the_groups():
+    w, v = torch.randn(2, 64, 64).double() / 8
+
+    def tokens(x, place):
+        h = ((x @ w) * place @ v) * place
+        return (h[..., :8] @ place[..., :8].mT @ h[..., :8]).square().sum((0, 2, 3))
+
+    x, place = torch.randn(48, 8, 30, 64).double(), torch.randn(8, 30, 64).double()
+    compiled = Compiled(tokens, x, place, dynamic=False).check()
+    assert (8, 48) not in [(region.groups, region.rows) for region in compiled.regions]
