@@ -110,6 +110,6 @@ def main(seed=0, rounds=25, points=4_000, width=12, depth=5, out="out"):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--long", action="store_true", help="a larger network, for ten minutes")
+    parser.add_argument("--long", action="store_true", help="a larger network, for some minutes")
     options = parser.parse_args()
     main(options.seed, **(LONG if options.long else {}))
