@@ -25,7 +25,7 @@ def _without(mode: RecordingMode, run: Callable[..., Any], *args: Any, **kwargs:
         push_function_mode(mode)
 
 
-def _drop_gradients(optimizer: Optimizer, set_to_none: bool) -> None:
+def _drop_gradients(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
@@ -35,8 +35,9 @@ def wrap_zero_grad(original: Any) -> Any:
     def zero_grad(owner: Any, set_to_none: bool = True) -> None:
         if set_to_none is not True or (mode := recording_mode(even_resting=True)) is None:
             return original(owner, set_to_none)
-        is_plain = isinstance(owner, Optimizer) and not is_profiling()
-        return _without(mode, _drop_gradients if is_plain else original, owner, set_to_none)
+        if isinstance(owner, Optimizer) and not is_profiling():
+            return _without(mode, _drop_gradients, owner)
+        return _without(mode, original, owner, set_to_none)
 
     return zero_grad
 

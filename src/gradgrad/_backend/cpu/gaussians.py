@@ -65,12 +65,11 @@ class _Promoter:
     def _has_a_square(self, x: Value, depth: int) -> bool:
         if (node := self._makers.get(x)) is None or not depth:
             return False
-        is_power = _kind(node) is aten.pow and node.args[1] == 2
-        factors = node.reads() * 2 if is_power else node.reads() * (_kind(node) is aten.mul)
-        if len(factors) == 2 and all(self._is_from_centres(each, _DEPTH) for each in factors):
+        kind, reads = _kind(node), node.reads()
+        is_square = node.args[1] == 2 if kind is aten.pow else kind is aten.mul and len(reads) == 2
+        if is_square and all(self._is_from_centres(each, _DEPTH) for each in reads):
             return True
-        reads = node.reads() if _kind(node) in _ON_THE_WAY else ()
-        return any(self._has_a_square(each, depth - 1) for each in reads)
+        return kind in _ON_THE_WAY and any(self._has_a_square(each, depth - 1) for each in reads)
 
     def _is_from_centres(self, x: Value, depth: int) -> bool:
         """Whether `x` is one number for each row, minus several. An activation's input is not."""
@@ -81,8 +80,9 @@ class _Promoter:
         return any(self._is_from_centres(each, depth - 1) for each in node.reads())
 
     def _keeps_tails(self, node: Node, result: Value) -> bool:
-        tiny = [x for x in node.reads() if x in self._tiny]
-        if tiny and _kind(node) is aten.sum:  # The basis may yet be divided by it.
+        if not (tiny := [x for x in node.reads() if x in self._tiny]):
+            return False
+        if _kind(node) is aten.sum:  # The basis may yet be divided by it.
             return True
         if math.prod(result.shape) not in [math.prod(x.shape) for x in tiny]:
             return False
